@@ -1,0 +1,1 @@
+"""Identities, envelopes, messages, tags and blob transfer. No network I/O."""

@@ -1,0 +1,69 @@
+"""Atomic writes, and typed reads of JSON and TOML files."""
+
+import os
+import secrets
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from fededauth_protocol.errors import InputError
+
+T = TypeVar("T")
+
+MAX_DOCUMENT_BYTES = 64 << 20
+
+
+def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
+    """After a crash, `path` holds either its old content or all of `data`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    mode = 0o600 if private else 0o666
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    return _read(path, lambda text: msgspec.json.decode(text, type=kind))
+
+
+def read_config(path: Path, kind: type[T]) -> T:
+    """Read a TOML file. Paths in it are relative to the file, not to the working directory."""
+
+    def to_path(_: type, value: Any) -> Path:
+        if not isinstance(value, str) or not value.isprintable():
+            raise ValueError(
+                f"Expected a path, got {value!r} (put a path with backslashes in 'single quotes')"
+            )
+        return path.absolute().parent / Path(value).expanduser()
+
+    return _read(path, lambda text: msgspec.convert(tomllib.loads(text), kind, dec_hook=to_path))
+
+
+def _read(path: Path, parse: Callable[[str], T]) -> T:
+    try:
+        if path.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise InputError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MiB.")
+        return parse(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (msgspec.DecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A table of a config file. A misspelt key is an error, never a silent default."""

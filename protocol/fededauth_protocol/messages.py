@@ -1,0 +1,164 @@
+"""Everything that parties say to each other. `docs/protocol.md` shows the order."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from fededauth_protocol.names import Digest
+from fededauth_protocol.signed import Signed
+
+CHUNK_BYTES = 120 * 1024
+WINDOW = 32
+"""How many chunks a receiver may have asked for and not yet got, over all its senders."""
+
+MAX_SITE_IMAGES = 100_000
+
+JOIN_INTERVAL = 10.0
+"""Seconds between the joins by which an agent shows that it is still there."""
+
+Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Index = Annotated[int, Meta(ge=0, lt=2**31)]
+Reason = Annotated[str, Meta(max_length=500)]
+
+
+class Blob(msgspec.Struct, frozen=True):
+    """An offer of bytes to pull. It holds their key, so it only travels in a sealed message."""
+
+    id: Id
+    size: Index
+    digest: Digest
+    key: Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    """How a site trains in one round."""
+
+    learning_rate: Annotated[float, Meta(gt=0, le=1)]
+    batch_size: Annotated[int, Meta(ge=2, le=1024)]
+    epochs: Annotated[int, Meta(ge=1, le=100)]
+    max_images: Annotated[int, Meta(ge=2, le=MAX_SITE_IMAGES)]
+    seed: Index
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+# Agent to authenticator, each followed by its reply.
+
+
+class Hello(Message, frozen=True):
+    pass
+
+
+class Terms(Message, frozen=True):
+    encoder: Blob
+    golden_set: Digest
+    policy: Digest
+
+
+class Submission(Message, frozen=True):
+    dataset: Digest
+    encoder: Digest
+    embeddings: Blob
+
+
+class Decision(Message, frozen=True):
+    document: Signed
+    verified: bool
+    """Whether the document is a tag or a refusal."""
+
+
+# Agent to coordinator.
+
+
+class Join(Message, frozen=True):
+    tag: Signed | None
+
+
+class Update(Message, frozen=True):
+    round: Index
+    base_model: Digest
+    tag: Signed | None
+    delta: Blob
+
+
+class Decline(Message, frozen=True):
+    round: Index
+    reason: Reason
+
+
+# Coordinator to agent.
+
+
+class Train(Message, frozen=True):
+    round: Index
+    frozen: Blob
+    model: Blob
+    recipe: Recipe
+    seconds: Annotated[float, Meta(gt=0, le=7 * 86400)]
+
+
+class Delivery(Message, frozen=True):
+    record: Signed
+    model: Blob
+
+
+# Replies to any request.
+
+
+class Done(Message, frozen=True):
+    pass
+
+
+class Denied(Message, frozen=True):
+    reason: Reason
+
+
+Content = (
+    Hello
+    | Terms
+    | Submission
+    | Decision
+    | Join
+    | Update
+    | Decline
+    | Train
+    | Delivery
+    | Done
+    | Denied
+)
+
+
+class Letter(msgspec.Struct, frozen=True):
+    """A request, or the reply to the request with the same id. Always sealed, type included."""
+
+    id: Id
+    part: Literal["request", "reply"]
+    content: Content
+
+
+# Blob transfer. These are signed but not sealed: they hold only random ids and ciphertext.
+
+
+class Pull(Message, frozen=True):
+    blob: Id
+    indexes: Annotated[tuple[Index, ...], Meta(max_length=WINDOW)]
+
+
+class Chunk(Message, frozen=True):
+    blob: Id
+    index: Index
+    data: Annotated[bytes, Meta(min_length=CHUNK_BYTES, max_length=CHUNK_BYTES)]
+
+
+class Receipt(Message, frozen=True):
+    blob: Id
+
+
+class Gone(Message, frozen=True):
+    blob: Id
+
+
+Transfer = Pull | Chunk | Receipt | Gone

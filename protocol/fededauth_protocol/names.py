@@ -1,0 +1,36 @@
+"""The identifiers that go into topics, file names and signatures."""
+
+import hashlib
+import re
+from typing import Annotated
+
+from msgspec import Meta
+
+from fededauth_protocol.errors import InputError
+
+OPERATOR = "operator"
+AUTHENTICATOR = "authenticator"
+COORDINATOR = "coordinator"
+ROLES = (OPERATOR, AUTHENTICATOR, COORDINATOR)
+
+CLASSES = ("authentic", "counterfeit")
+"""A label is an index into this."""
+
+# Anything richer could act as a topic separator or wildcard, or as a path.
+_NAME = r"\A[a-z0-9][a-z0-9-]{0,62}\Z"
+
+Name = Annotated[str, Meta(pattern=_NAME)]
+Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+
+
+def check_name(name: str) -> str:
+    if not re.match(_NAME, name):
+        raise InputError(
+            f"{name!r} is not a usable name: give 1 to 63 lower-case letters, digits and hyphens, "
+            "starting with a letter or digit."
+        )
+    return name
+
+
+def digest_of(data: bytes | memoryview) -> Digest:
+    return "sha256:" + hashlib.sha256(data).hexdigest()
