@@ -1,0 +1,1 @@
+"""MQTT: the paho adapter, requests and transfers over it, and brokers to spawn."""

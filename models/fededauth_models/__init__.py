@@ -1,0 +1,1 @@
+"""Image reading, the ViT encoder and the ResNet-18 classifier. Only some modules need torch."""

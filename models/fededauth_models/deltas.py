@@ -1,0 +1,76 @@
+"""How the model goes down to a site, and how its update comes back. No torch.
+
+Large tensors go down as float16 and come up as int8 with a scale for each output channel. Small
+ones, such as BatchNorm's, are sensitive and cost little, so they stay float32.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from fededauth_protocol.errors import PeerError
+from fededauth_protocol.tensors import Array, Layout, Tensors, require_layout
+
+_SCALE = ".scale"
+
+
+def is_statistic(name: str) -> bool:
+    """BatchNorm's running figures are measured, not trained."""
+    return name.endswith(("running_mean", "running_var"))
+
+
+def _is_large(tensor: Array) -> bool:
+    return tensor.ndim == 4
+
+
+def narrow(weights: Tensors) -> Tensors:
+    with np.errstate(over="ignore"):
+        return {
+            name: tensor.astype(np.float16) if _is_large(tensor) else tensor
+            for name, tensor in weights.items()
+        }
+
+
+def encode_delta(delta: Tensors) -> Tensors:
+    encoded = {}
+    for name, tensor in delta.items():
+        if _is_large(tensor):
+            scale = (np.abs(tensor).max(axis=(1, 2, 3), keepdims=True) / 127).clip(1e-30)
+            encoded[name] = np.rint(tensor / scale).astype(np.int8)
+            encoded[name + _SCALE] = scale
+        else:
+            encoded[name] = tensor
+    return encoded
+
+
+def decode_tensor(name: str, read: Callable[[str], Array]) -> Array:
+    """One tensor of a delta as float32, so that a whole update never has to be in memory."""
+    tensor = read(name)
+    return tensor * read(name + _SCALE) if _is_large(tensor) else tensor
+
+
+def delta_layout(weights: Tensors) -> Layout:
+    layout = {}
+    for name, tensor in weights.items():
+        layout[name] = (tensor.shape, np.dtype(np.int8 if _is_large(tensor) else np.float32))
+        if _is_large(tensor):
+            layout[name + _SCALE] = ((len(tensor), 1, 1, 1), np.dtype(np.float32))
+    return layout
+
+
+def delta_bytes(weights: Tensors) -> int:
+    """The most that a packed delta can need, with room for the header."""
+    layout = delta_layout(weights)
+    return sum(math.prod(shape) * dtype.itemsize + 256 for shape, dtype in layout.values())
+
+
+def check_delta(encoded: Tensors, weights: Tensors) -> None:
+    """Refuse a delta that could not be added to `weights` to give a working model."""
+    require_layout(encoded, delta_layout(weights))
+    for name, tensor in encoded.items():
+        largest_step = 128 if name.endswith(_SCALE) else 1
+        if tensor.dtype == np.float32 and np.abs(tensor).max() > 65504 / largest_step:
+            raise PeerError(f"values out of range in {name}")
+        if name.endswith("running_var") and (weights[name] + tensor).min() < 0:
+            raise PeerError(f"negative variance in {name}")

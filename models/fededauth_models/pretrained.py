@@ -1,0 +1,39 @@
+"""Pretrained timm models, from the model hub or a local folder. Never random weights."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+
+from fededauth_protocol.errors import InputError, SetupError
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+def load_pretrained(name: str, folder: Path | None, **options: Any) -> torch.nn.Module:
+    """With a folder, or `FEDEDAUTH_WEIGHTS`, the weights are <folder>/<name>/model.safetensors."""
+    name = name.removeprefix("timm/")
+    if ":" in name or not timm.is_model(name):
+        raise InputError(f"{name!r} is not a model that timm knows.")
+    if folder is None and (from_environment := os.environ.get("FEDEDAUTH_WEIGHTS")):
+        folder = Path(from_environment)
+    source = "the model hub"
+    if folder is not None:
+        source = str(folder / name / WEIGHTS_FILE)
+        options["pretrained_cfg_overlay"] = {"file": source, "custom_load": False}
+    logging.getLogger("timm").setLevel(logging.ERROR)
+    try:
+        model: torch.nn.Module = timm.create_model(name, pretrained=True, **options)
+    except TypeError:
+        raise
+    except Exception as error:  # From the hub's client, its HTTP library, safetensors or torch.
+        raise SetupError(
+            f"Cannot load the pretrained weights of {name} from {source}: "
+            f"{str(error).strip().splitlines()[0]}\n"
+            f"Download {WEIGHTS_FILE} from https://huggingface.co/timm/{name} into "
+            f"FOLDER/{name}/, and set FEDEDAUTH_WEIGHTS=FOLDER."
+        ) from error
+    return model.eval()
