@@ -1,0 +1,1 @@
+"""The authenticator: screens embeddings against a golden set, and signs tags."""

@@ -1,0 +1,1 @@
+"""The coordinator: runs rounds, checks and aggregates updates, and signs releases."""

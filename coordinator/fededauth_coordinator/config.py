@@ -1,0 +1,80 @@
+"""The coordinator's config file."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from fededauth_broker.address import BrokerAddress
+from fededauth_protocol.files import Settings
+from fededauth_protocol.messages import MAX_SITE_IMAGES, Recipe
+
+Rule = Literal["fedavg", "trimmed-mean", "median", "krum"]
+Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
+
+_SMALLEST_ROBUST_COHORT = 7
+_FINAL_RATE = 0.02
+
+
+class RoundSettings(Settings, frozen=True):
+    count: Positive = 120
+    rule: Rule = "fedavg"
+    tolerate: Positive = 2
+    cohort: Positive | None = None
+    quorum: Positive | None = None
+    deadline_seconds: Annotated[float, Meta(gt=0, le=7 * 86400)] = 300.0
+    wait_for_sites: Positive | None = None
+    seed: Annotated[int, Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        if min(self.cohort_size, self.quorum_size) < self.smallest_cohort:
+            raise ValueError(
+                f"To tolerate {self.tolerate} hostile sites, {self.rule} needs a cohort and a "
+                f"quorum of at least {self.smallest_cohort}"
+            )
+        if self.quorum_size > self.cohort_size:
+            raise ValueError(f"The quorum cannot exceed the cohort of {self.cohort_size}")
+
+    @property
+    def smallest_cohort(self) -> int:
+        """For f hostile updates, Krum needs 2f + 3 in all, and the other robust rules 2f + 1."""
+        if self.rule == "fedavg":
+            return 1
+        return max(_SMALLEST_ROBUST_COHORT, 2 * self.tolerate + (3 if self.rule == "krum" else 1))
+
+    @property
+    def cohort_size(self) -> int:
+        return self.cohort or (5 if self.rule == "fedavg" else self.smallest_cohort + 3)
+
+    @property
+    def quorum_size(self) -> int:
+        return self.quorum or max(self.cohort_size // 2 + 1, self.smallest_cohort)
+
+
+class TrainingSettings(Settings, frozen=True):
+    model: str = "resnet18.tv_in1k"
+    weights: Path | None = None
+    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 6e-4
+    batch_size: Annotated[int, Meta(ge=2, le=1024)] = 16
+    epochs: Annotated[int, Meta(ge=1, le=100)] = 1
+    max_images: Annotated[int, Meta(ge=2, le=MAX_SITE_IMAGES)] = 256
+    server_momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.5
+
+    def recipe(self, progress: float, seed: int) -> Recipe:
+        """The rate falls along a cosine as `progress` goes from 0 to 1."""
+        decay = _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
+        return Recipe(
+            self.learning_rate * decay, self.batch_size, self.epochs, self.max_images, seed
+        )
+
+
+class CoordinatorConfig(Settings, frozen=True):
+    state: Path
+    trust: Path
+    roster: Path
+    validation: Path
+    broker: BrokerAddress
+    threads: Annotated[int, Meta(ge=0, le=1024)] = 0
+    rounds: RoundSettings = RoundSettings()
+    training: TrainingSettings = TrainingSettings()

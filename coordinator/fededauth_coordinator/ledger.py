@@ -1,0 +1,139 @@
+"""The coordinator's record: rounds, who took part, what was refused, and the current model."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from fededauth_coordinator.aggregation import GlobalModel
+from fededauth_coordinator.round import Contribution
+from fededauth_protocol.names import Digest
+from fededauth_protocol.release import Metrics
+from fededauth_protocol.state import State, query
+from fededauth_protocol.tensors import Tensors, pack, unpack
+
+MAX_REFUSALS_PER_SITE = 1000
+"""Older ones are dropped, so that a site cannot fill the disk."""
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS rounds (
+    number INTEGER PRIMARY KEY,  -- 0 is the pretrained start
+    closed REAL NOT NULL,
+    frozen TEXT NOT NULL,
+    checkpoint TEXT NOT NULL,
+    validation TEXT
+);
+CREATE TABLE IF NOT EXISTS contributions (
+    round INTEGER NOT NULL,
+    site TEXT NOT NULL,
+    tag_serial INTEGER NOT NULL,
+    delta TEXT NOT NULL,
+    PRIMARY KEY (round, site)
+);
+CREATE TABLE IF NOT EXISTS tags (
+    site TEXT NOT NULL,
+    serial INTEGER NOT NULL,
+    tag TEXT NOT NULL,
+    PRIMARY KEY (site, serial)
+);
+CREATE TABLE IF NOT EXISTS refusals (
+    id INTEGER PRIMARY KEY,
+    time REAL NOT NULL,
+    site TEXT NOT NULL,
+    round INTEGER NOT NULL,
+    reason TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS refusals_by_site ON refusals (site, id)
+"""
+
+
+class Ledger(State):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, _SCHEMA)
+
+    def latest(self) -> tuple[int, Tensors, GlobalModel] | None:
+        """The last finished round's number, the frozen weights and the model."""
+        row = self.database.execute(
+            "SELECT number, frozen, checkpoint FROM rounds ORDER BY number DESC"
+        ).fetchone()
+        if row is None:
+            return None
+        return (
+            row[0],
+            unpack(self.blobs.get(row[1])),
+            GlobalModel.from_bytes(self.blobs.get(row[2])),
+        )
+
+    def start(self, frozen: Tensors, model: GlobalModel) -> None:
+        self.commit(0, self.blobs.put(pack(frozen)), self.blobs.put(model.to_bytes()), [])
+
+    def commit(
+        self, number: int, frozen: Digest, checkpoint: Digest, counted: Sequence[Contribution]
+    ) -> None:
+        """Both blobs must be stored already: the round is finished once this returns."""
+        with self.database:
+            self.database.execute(
+                "INSERT INTO rounds VALUES (?, ?, ?, ?, NULL)",
+                (number, time.time(), frozen, checkpoint),
+            )
+            for one in counted:
+                self.database.execute(
+                    "INSERT INTO contributions VALUES (?, ?, ?, ?)",
+                    (number, one.tag.site, one.tag.serial, one.digest),
+                )
+                self.add_tag(one.tag.site, one.tag.serial, one.signed_tag)
+        self.blobs.keep_only({frozen, checkpoint})
+
+    def add_tag(self, site: str, serial: int, signed: object) -> None:
+        self.database.execute(
+            "INSERT OR IGNORE INTO tags VALUES (?, ?, ?)",
+            (site, serial, msgspec.json.encode(signed).decode()),
+        )
+
+    def add_validation(self, number: int, metrics: Metrics) -> None:
+        with self.database:
+            self.database.execute(
+                "UPDATE rounds SET validation = ? WHERE number = ?",
+                (msgspec.json.encode(metrics).decode(), number),
+            )
+
+    def add_refusal(self, site: str, number: int, reason: str) -> None:
+        with self.database:
+            self.database.execute(
+                "INSERT INTO refusals VALUES (NULL, ?, ?, ?, ?)",
+                (time.time(), site, number, reason),
+            )
+            self.database.execute(
+                "DELETE FROM refusals WHERE site = ?1 AND id <= "
+                "(SELECT id FROM refusals WHERE site = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)",
+                (site, MAX_REFUSALS_PER_SITE),
+            )
+
+    def serials(self) -> dict[str, int]:
+        return dict(self.database.execute("SELECT site, max(serial) FROM tags GROUP BY site"))
+
+    def last_turns(self) -> dict[str, int]:
+        return dict(self.database.execute("SELECT site, max(round) FROM contributions GROUP BY 1"))
+
+
+def release_folder(folder: Path, rounds: int) -> Path:
+    return folder / "releases" / f"round-{rounds:06d}"
+
+
+def rounds_done(folder: Path) -> int:
+    return sum(number or 0 for (number,) in query(folder, "SELECT max(number) FROM rounds"))
+
+
+def rounds_by_site(folder: Path) -> dict[str, int]:
+    return dict(query(folder, "SELECT site, count(*) FROM contributions GROUP BY site"))
+
+
+def learning_curve(folder: Path) -> dict[int, Metrics]:
+    rows = query(folder, "SELECT number, validation FROM rounds WHERE validation NOT NULL")
+    return {number: msgspec.json.decode(text, type=Metrics) for number, text in sorted(rows)}
+
+
+def read_refusals(folder: Path) -> list[tuple[str, int, str]]:
+    """Site, round and reason, oldest first."""
+    return query(folder, "SELECT site, round, reason FROM refusals ORDER BY id")
