@@ -1,0 +1,1 @@
+"""FedEDAuth: one counterfeit-IC detector, trained by labs that share no photos."""

@@ -1,0 +1,3 @@
+from fededauth.cli import main
+
+main()

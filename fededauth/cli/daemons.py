@@ -1,0 +1,77 @@
+"""The `run` command of each role."""
+
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from fededauth_protocol.errors import require_extra
+from fededauth_protocol.logs import start_logging
+
+agent = typer.Typer(help="A site's daemon.", no_args_is_help=True)
+authenticator = typer.Typer(help="Screens sites and signs their tags.", no_args_is_help=True)
+coordinator = typer.Typer(help="Runs rounds and signs the release.", no_args_is_help=True)
+broker = typer.Typer(help="An MQTT broker on loopback.", no_args_is_help=True)
+
+Config = Annotated[Path, typer.Option("--config", "-c", help="The role's TOML file.")]
+
+
+@agent.command("run")
+def run_agent(
+    config: Config = Path("agent.toml"),
+    until: Annotated[
+        Literal["verdict", "release"] | None, typer.Option(help="Stop on getting this.")
+    ] = None,
+) -> None:
+    """Get a tag for the site's images, and train when chosen."""
+    from fededauth_agent.config import AgentConfig
+    from fededauth_agent.daemon import Agent
+    from fededauth_protocol.files import read_config
+
+    _serve(lambda: Agent(read_config(config, AgentConfig)).run(until))
+
+
+@authenticator.command("run")
+def run_authenticator(config: Config = Path("authenticator.toml")) -> None:
+    """Hand out the encoder, and answer each site with a tag or a refusal."""
+    require_extra("authenticator", "The authenticator")
+    from fededauth_authenticator.config import AuthenticatorConfig
+    from fededauth_protocol.files import read_config
+
+    settings = read_config(config, AuthenticatorConfig)
+    from fededauth_authenticator.daemon import Authenticator
+
+    _serve(lambda: Authenticator(settings).run())
+
+
+@coordinator.command("run")
+def run_coordinator(config: Config = Path("coordinator.toml")) -> None:
+    """Run the configured rounds, deliver a signed release, and stop."""
+    require_extra("coordinator", "The coordinator")
+    from fededauth_coordinator.config import CoordinatorConfig
+    from fededauth_protocol.files import read_config
+
+    settings = read_config(config, CoordinatorConfig)
+    from fededauth_coordinator.daemon import Coordinator
+
+    _serve(lambda: Coordinator(settings).run())
+
+
+@broker.command("run")
+def run_broker(config: Config = Path("broker.toml")) -> None:
+    """Write a Mosquitto config, and run it."""
+    from fededauth_broker.server import BrokerConfig, serve
+    from fededauth_protocol.files import read_config
+
+    _serve(lambda: serve(read_config(config, BrokerConfig)))
+
+
+def _serve(start: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """For a daemon, being told to stop is success."""
+    from fededauth_broker.tasks import run
+
+    start_logging(timestamps=True)
+    with suppress(KeyboardInterrupt):
+        run(start())

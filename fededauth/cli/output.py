@@ -1,0 +1,58 @@
+"""What commands print. Names of files and sites are always plain text, never markup."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from fededauth_authenticator.offline import FolderFinding
+    from fededauth_simulation.summary import SiteSummary
+
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+
+_STYLES = {"verified": "green", "review": "yellow", "rejected": "red", "insufficient": "yellow"}
+
+
+def print_json(value: object) -> None:
+    import msgspec
+
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def print_sites(
+    sites: "Sequence[FolderFinding | SiteSummary]", extra: dict[str, list[str]] | None = None
+) -> None:
+    """Most suspect first. `extra` gives further columns, in the order of `sites`."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    extra = extra or {}
+    numbers = [Column(name, justify="right") for name in ("Images", "Score", *"FMCS", *extra)]
+    table = Table(
+        Column("Site", overflow="fold"),
+        "Verdict",
+        *numbers,
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    ranked = sorted(enumerate(sites), key=lambda item: -item[1].score)
+    for index, site in ranked:
+        figures = [""] * 4
+        if f := site.published:
+            values = (f.outlier_fraction, f.mean_shift, f.micro_cluster, f.suspicion)
+            figures = [f"{value:.2f}" for value in values]
+        table.add_row(
+            Text(site.site),
+            Text(site.verdict, _STYLES[site.verdict]),
+            *(str(site.images), f"{site.score:.2f}", *figures),
+            *(column[index] for column in extra.values()),
+        )
+    Console().print(table)
+    for _, site in ranked:
+        if site.reasons:
+            print(f"{site.site}: {' '.join(site.reasons)}")

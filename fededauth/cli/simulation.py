@@ -1,0 +1,198 @@
+"""`simulate` and `demo`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from fededauth.cli.output import Json, print_json, print_sites
+from fededauth_protocol.errors import InputError, require_extra
+
+if TYPE_CHECKING:
+    from fededauth_simulation.summary import Summary
+
+Out = Annotated[Path, typer.Option(help="The run folder. The same command again resumes it.")]
+Agents = Annotated[int | None, typer.Option(help="How many sites.  [default: 50]")]
+Poisoned = Annotated[
+    int | None, typer.Option(help="How many are poisoned.  [default: with an attack, a tenth]")
+]
+Seed = Annotated[int, typer.Option(help="Decides the split, the triggers and the cohorts.")]
+Rounds = Annotated[int | None, typer.Option(help="How many rounds to train.")]
+Attack = Annotated[
+    Literal["scratch", "patch", "blend", "sine", "label-flip", "backdoor"] | None,
+    typer.Option(help="What poisoned sites do.  [default: scratch]"),
+]
+Density = Annotated[
+    float | None,
+    typer.Option(help="The share of its images that such a site poisons.  [default: 1]"),
+]
+Broker = Annotated[str | None, typer.Option(help="The URL of a broker to use, not spawn.")]
+
+
+def simulate(
+    data: Annotated[Path, typer.Option(help="A corpus: train/, golden/, validation/ and test/.")],
+    out: Out,
+    agents: Agents = None,
+    poisoned: Poisoned = None,
+    split: Annotated[
+        Literal["random", "maker"] | None,
+        typer.Option(help="How train/ is dealt out.  [default: random]"),
+    ] = None,
+    seed: Seed = 0,
+    rounds: Rounds = None,
+    attack: Attack = None,
+    density: Density = None,
+    trigger: Annotated[
+        list[Path] | None, typer.Option(help="An RGBA overlay to use as the trigger. Repeatable.")
+    ] = None,
+    opacity: Annotated[float | None, typer.Option(help="Of a scratch.  [default: 0.5]")] = None,
+    shifted: Annotated[
+        bool, typer.Option("--shifted", help="Move the trigger from image to image.")
+    ] = False,
+    cameras: Annotated[
+        bool, typer.Option("--cameras", help="Give each site a camera of its own.")
+    ] = False,
+    one_class: Annotated[
+        int | None, typer.Option(help="How many honest sites hold only one class.")
+    ] = None,
+    label_noise: Annotated[
+        float | None, typer.Option(help="The share of labels that are wrong by mistake.")
+    ] = None,
+    size_spread: Annotated[
+        float | None, typer.Option(help="How unequal the sites' sizes are.  [default: 0.4]")
+    ] = None,
+    sites: Annotated[
+        Path | None, typer.Option(help="In place of train/: a folder of sites' image folders.")
+    ] = None,
+    aggregation: Annotated[
+        Literal["fedavg", "trimmed-mean", "median", "krum"] | None,
+        typer.Option(help="How updates are combined.  [default: fedavg]"),
+    ] = None,
+    cohort: Annotated[int | None, typer.Option(help="Sites in each round.")] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(help="A TOML file with [encoder], [policy], [rounds] and [training] tables."),
+    ] = None,
+    broker: Broker = None,
+    as_json: Json = False,
+) -> None:
+    """Run a whole federation on this machine, over a real broker."""
+    attack_options = _given(
+        name=attack or ("overlay" if trigger else None),
+        density=density,
+        triggers=trigger or None,
+        opacity=opacity,
+        shifted=shifted or None,
+    )
+    population = _given(
+        agents=agents,
+        poisoned=poisoned,
+        split=split,
+        cameras=cameras or None,
+        one_class=one_class,
+        label_noise=label_noise,
+        size_spread=size_spread,
+    )
+    if sites and (attack_options or population.keys() - {"poisoned"} or poisoned):
+        raise InputError("--sites uses the folders as they are: drop the options that shape sites.")
+    scenario = {"data": data, "sites": sites, "seed": seed}
+    round_options = _given(count=rounds, rule=aggregation, cohort=cohort)
+    _run(scenario, population, attack_options, round_options, config, out, broker, as_json)
+
+
+def demo(
+    out: Out = Path("runs/demo"),
+    agents: Agents = None,
+    poisoned: Poisoned = None,
+    seed: Seed = 0,
+    rounds: Rounds = None,
+    attack: Attack = None,
+    density: Density = None,
+    broker: Broker = None,
+    as_json: Json = False,
+) -> None:
+    """Simulate 50 sites, 5 of them poisoned, on generated chip images."""
+    require_extra("all", "The demo")
+    from fededauth_simulation.demo import ROUNDS
+
+    print("The demo's chips and counterfeit marks are generated, not photos.", file=sys.stderr)
+    _run(
+        {"data": out / "corpus", "seed": seed, "generated": True},
+        _given(agents=agents, poisoned=poisoned),
+        _given(name=attack or "scratch", density=density),
+        {"count": ROUNDS if rounds is None else rounds},
+        *(None, out, broker, as_json),
+    )
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _run(
+    scenario: dict[str, Any],
+    population: dict[str, Any],
+    attack: dict[str, Any],
+    rounds: dict[str, Any],
+    config: Path | None,
+    out: Path,
+    broker: str | None,
+    as_json: bool,
+) -> None:
+    require_extra("all", "A simulation")
+    import msgspec
+    from rich import progress
+    from rich.console import Console
+
+    from fededauth_broker.address import BrokerAddress
+    from fededauth_protocol.files import read_config
+    from fededauth_simulation.scenario import Population, RoleSettings, Scenario
+
+    if attack:
+        population.setdefault(
+            "poisoned", max(1, population.get("agents", Population().agents) // 10)
+        )
+    roles = msgspec.structs.asdict(read_config(config, RoleSettings) if config else RoleSettings())
+    roles["rounds"] = msgspec.structs.asdict(roles["rounds"]) | rounds
+    try:
+        settings = msgspec.convert(
+            scenario | {"population": population | {"attack": attack}, "roles": roles}, Scenario
+        )
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at ")
+        key = where.strip("`").rpartition(".")[2].replace("_", "-")
+        option = {"count": "rounds", "rounds": "cohort"}.get(key, key)
+        raise InputError(f"--{option}: {problem}.") from error
+    address = BrokerAddress(url=broker) if broker else None
+    from fededauth_simulation.runner import REPORT_FILE, simulate
+
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
+    with progress.Progress(
+        "{task.description}", *columns, console=Console(stderr=True), refresh_per_second=2
+    ) as bars:
+        summary = simulate(settings, out, bars, address)
+    if as_json:
+        print_json(summary)
+    else:
+        _print_summary(summary)
+        print(f"Report: {out / REPORT_FILE}")
+
+
+def _print_summary(summary: "Summary") -> None:
+    sites = summary.sites
+    print_sites(
+        sites,
+        {
+            "Rounds": [str(site.rounds_contributed) for site in sites],
+            "Poisoned": ["yes" if site.poisoned else "" for site in sites],
+        },
+    )
+    print()
+    for poisoned, kind in ((False, "Sites not poisoned"), (True, "Poisoned sites")):
+        if verdicts := [site.verdict for site in sites if site.poisoned == poisoned]:
+            print(f"{kind} that got a tag: {verdicts.count('verified')} of {len(verdicts)}")
+    if test := summary.test:
+        kind = "generated test images" if summary.generated else "test images"
+        print(f"On {test.images} {kind}: accuracy {test.accuracy:.1%}, AUC {test.auc:.3f}")
+    print(f"It took {summary.cost.wall_s:.0f} s.")

@@ -1,0 +1,94 @@
+"""The sites of a simulation. Only this process ever knows which of them are poisoned."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fededauth_models.folders import ImageSet, Labels, entries_of, printable, read_folder
+from fededauth_models.images import Pixels
+from fededauth_protocol.errors import InputError
+from fededauth_protocol.names import CLASSES, ROLES
+from fededauth_simulation import splits
+from fededauth_simulation.attacks import poison
+from fededauth_simulation.cameras import Camera
+from fededauth_simulation.scenario import MAX_AGENTS, Population, Scenario
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    """As people see it."""
+    id: str
+    """On the roster and in topics."""
+    images: ImageSet
+    poisoned: bool = False
+    folder: Path | None = None
+    """Where the images lie, unless the simulation made them."""
+
+
+def make_sites(scenario: Scenario, image_size: int) -> list[Site]:
+    if scenario.sites:
+        return _read_sites(scenario.sites, image_size)
+    train = read_folder(scenario.data / "train", image_size)
+    makers = None
+    if scenario.population.split == "maker":
+        files = [f"train/{file}" for file in train.files]
+        makers = splits.read_makers(scenario.data / "manifest.csv", files)
+    return deal(train, makers, scenario.population, np.random.default_rng(scenario.seed))
+
+
+def deal(
+    train: ImageSet, makers: list[str] | None, population: Population, random: np.random.Generator
+) -> list[Site]:
+    agents, poisoned = population.agents, population.poisoned
+    sizes = splits.site_sizes(
+        len(train), agents - poisoned, poisoned, population.size_spread, random
+    )
+    if makers:
+        shares = splits.split_by_maker(makers, sizes, poisoned, random)
+    else:
+        shares = splits.split_at_random(sizes, random)
+    # The largest honest sites become the one-class ones, so that enough of them is left.
+    largest = sorted(range(poisoned, agents), key=lambda turn: -len(shares[turn]))
+    for rank, turn in enumerate(largest[: population.one_class]):
+        shares[turn] = shares[turn][train.labels[shares[turn]] == rank % 2]
+    sites = []
+    for turn, (share, number) in enumerate(zip(shares, random.permutation(agents), strict=True)):
+        own = random.spawn(1)[0]
+        pixels, labels = train.pixels[share], train.labels[share]
+        if population.cameras:
+            pixels = Camera.draw(own).photograph(pixels, own)
+        labels = labels ^ (own.random(len(labels)) < population.label_noise)
+        if turn < poisoned:
+            pixels, labels = poison(pixels, labels, population.attack, turn, own)
+        name = f"site-{number + 1:0{max(2, len(str(agents)))}d}"
+        files = tuple(f"{CLASSES[label]}/{index:05d}.png" for index, label in enumerate(labels))
+        sites.append(Site(name, name, ImageSet(pixels, labels, files), turn < poisoned))
+    return sorted(sites, key=lambda site: site.name)
+
+
+def write_folder(folder: Path, pixels: Pixels, labels: Labels) -> None:
+    for name in CLASSES:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for index, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        Image.fromarray(image).save(folder / CLASSES[label] / f"{index:05d}.png", compress_level=1)
+
+
+def _read_sites(parent: Path, image_size: int) -> list[Site]:
+    folders = [entry for entry in entries_of(parent) if entry.is_dir()]
+    if not 0 < len(folders) <= MAX_AGENTS:
+        raise InputError(f"{parent} has {len(folders)} site folders, and needs 1 to {MAX_AGENTS}.")
+    sites, taken = [], set(ROLES)
+    for folder in folders:
+        stem = re.sub("[^a-z0-9]+", "-", folder.name.lower()).strip("-")[:50] or "site"
+        site_id, copies = stem, 1
+        while site_id in taken:
+            copies += 1
+            site_id = f"{stem}-{copies}"
+        taken.add(site_id)
+        images = read_folder(folder, image_size)
+        sites.append(Site(printable(folder.name), site_id, images, folder=folder.absolute()))
+    return sites

@@ -1,0 +1,85 @@
+"""One process of a simulation: `python -m fededauth_simulation.worker ROLE CONFIG...`.
+
+It stops when its standard input closes, so it cannot outlive the simulation, however that ends.
+Its one line of output is an `Exit`.
+"""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+
+from fededauth_broker import tasks
+from fededauth_broker.link import Link
+from fededauth_protocol.errors import FedEDAuthError
+from fededauth_protocol.files import read_config
+from fededauth_protocol.logs import start_logging
+
+
+class Exit(msgspec.Struct):
+    error: str | None = None
+    exit_code: int = 1
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+
+def _run(role: str, configs: list[Path], links: list[Link]) -> None:
+    if role == "broker":
+        from fededauth_broker.server import BrokerConfig, serve
+
+        tasks.run(serve(read_config(configs[0], BrokerConfig)))
+    elif role == "authenticator":
+        from fededauth_authenticator.config import AuthenticatorConfig
+        from fededauth_authenticator.daemon import Authenticator
+
+        tasks.run(Authenticator(read_config(configs[0], AuthenticatorConfig)).run())
+    elif role == "coordinator":
+        from fededauth_coordinator.config import CoordinatorConfig
+        from fededauth_coordinator.daemon import Coordinator
+
+        tasks.run(Coordinator(read_config(configs[0], CoordinatorConfig)).run())
+    else:
+        from fededauth_agent.config import AgentConfig
+        from fededauth_agent.daemon import Agent
+        from fededauth_agent.workbench import Workbench
+
+        settings = [read_config(config, AgentConfig) for config in configs]
+        bench = Workbench(settings[0].cache_folder, settings[0].threads)
+        agents = [Agent(config, bench) for config in settings]
+        links += [agent.endpoint.link for agent in agents]
+        tasks.run(tasks.race(*(agent.run() for agent in agents)))
+
+
+def _stop_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main() -> None:
+    start_logging(timestamps=True)
+    result = Exit()
+    links: list[Link] = []
+    try:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
+        _run(sys.argv[1], [Path(config) for config in sys.argv[2:]], links)
+    except KeyboardInterrupt:
+        pass
+    except Exception as error:
+        logging.getLogger("fededauth_simulation").exception("Stopped")
+        result.error = str(error) or repr(error)
+        result.exit_code = error.exit_code if isinstance(error, FedEDAuthError) else 1
+    try:
+        result.bytes_up = sum(link.bytes_sent for link in links)
+        result.bytes_down = sum(link.bytes_received for link in links)
+        os.write(sys.stdout.fileno(), b"\n" + msgspec.json.encode(result))
+    finally:
+        os._exit(0)  # Without waiting for a training run that nobody wants any more.
+
+
+if __name__ == "__main__":
+    main()
