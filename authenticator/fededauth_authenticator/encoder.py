@@ -64,8 +64,10 @@ def _exported(settings: EncoderSettings, image_size: int, folders: list[Path]) -
         from fededauth_models.vit import TimmEncoder
 
         log.info("Exporting %s to ONNX, once", settings.name)
-        module = TimmEncoder(settings.name, settings.weights, settings.input_size, settings.blocks)
-        return module.to_onnx(image_size)
+        module = TimmEncoder(
+            settings.name, settings.weights, image_size, settings.input_size, settings.blocks
+        )
+        return module.to_onnx()
     weights = settings.weights or os.environ.get("FEDEDAUTH_WEIGHTS")
     key = (_EXPORT_VERSION, settings.name, settings.blocks, settings.input_size, image_size)
     store = BlobStore(folders[0] / "encoders")

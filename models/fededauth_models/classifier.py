@@ -6,6 +6,7 @@ import numpy as np
 import timm
 import torch
 from numpy.typing import NDArray
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from fededauth_models.deltas import narrow
@@ -16,8 +17,6 @@ from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.names import CLASSES
 from fededauth_protocol.tensors import Tensors, require_layout
 
-_NOISE_FLOOR = 4.0  # Grey levels. Keeps a flat image's noise from being stretched without limit.
-
 
 class Classifier(nn.Module):
     """Takes uint8 [batch, size, size, 3] and gives a logit for each class."""
@@ -25,6 +24,8 @@ class Classifier(nn.Module):
     def __init__(self, weights: Tensors) -> None:
         super().__init__()
         self.resnet = timm.create_model("resnet18", num_classes=len(CLASSES))
+        self.mean = nn.Buffer(255 * torch.tensor(IMAGENET_DEFAULT_MEAN).view(1, 3, 1, 1))
+        self.std = nn.Buffer(255 * torch.tensor(IMAGENET_DEFAULT_STD).view(1, 3, 1, 1))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.tensors = _float_tensors(self.resnet)
         try:
@@ -38,12 +39,7 @@ class Classifier(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        # Each image is standardised by itself: marks on a dark package are only a few grey
-        # levels deep, and exposure differs from lab to lab.
-        image = pixels.permute(0, 3, 1, 2).float()
-        image = image - image.mean((2, 3), keepdim=True)
-        contrast = image.square().mean((1, 2, 3), keepdim=True).sqrt()
-        logits: Tensor = self.resnet(image / (contrast + _NOISE_FLOOR))
+        logits: Tensor = self.resnet((pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std)
         return logits
 
     def move(self, device: torch.device) -> None:

@@ -24,15 +24,15 @@ def load_pretrained(name: str, folder: Path | None, **options: Any) -> torch.nn.
     if folder is not None:
         source = str(folder / name / WEIGHTS_FILE)
         options["pretrained_cfg_overlay"] = {"file": source, "custom_load": False}
-    logging.getLogger("timm").setLevel(logging.ERROR)
+    logging.getLogger("timm").setLevel(logging.CRITICAL)
     try:
         model: torch.nn.Module = timm.create_model(name, pretrained=True, **options)
     except TypeError:
         raise
     except Exception as error:  # From the hub's client, its HTTP library, safetensors or torch.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise SetupError(
-            f"Cannot load the pretrained weights of {name} from {source}: "
-            f"{str(error).strip().splitlines()[0]}\n"
+            f"Cannot load the pretrained weights of {name} from {source}: {cause}\n"
             f"Download {WEIGHTS_FILE} from https://huggingface.co/timm/{name} into "
             f"FOLDER/{name}/, and set FEDEDAUTH_WEIGHTS=FOLDER."
         ) from error

@@ -19,13 +19,15 @@ class TimmEncoder(nn.Module):
     its own final embedding, as in the paper.
     """
 
-    def __init__(self, name: str, weights: Path | None, input_size: int, blocks: int) -> None:
+    def __init__(
+        self, name: str, weights: Path | None, image_size: int, input_size: int, blocks: int
+    ) -> None:
         super().__init__()
         try:
             self.model: Any = load_pretrained(name, weights, num_classes=0, img_size=input_size)
         except TypeError:  # A convolutional network takes any size, and has no such option.
             self.model = load_pretrained(name, weights, num_classes=0)
-        self.input_size, self.blocks = input_size, blocks
+        self.image_size, self.input_size, self.blocks = image_size, input_size, blocks
         if blocks:
             depth = len(self.model.blocks) if hasattr(self.model, "num_prefix_tokens") else 0
             if blocks > depth:
@@ -39,8 +41,8 @@ class TimmEncoder(nn.Module):
         self.std = nn.Buffer(255 * torch.tensor(settings["std"]).view(1, 3, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        image = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
-        if image.shape[-1] != self.input_size:
+        image = (pixels.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
+        if self.image_size != self.input_size:
             image = nn.functional.interpolate(image, (self.input_size,) * 2, mode="bilinear")
         if not self.blocks:
             embedding: Tensor = self.model(image)
@@ -48,5 +50,5 @@ class TimmEncoder(nn.Module):
         tokens: Tensor = self.model.forward_features(image)
         return tokens[:, self.model.num_prefix_tokens :].mean(1)
 
-    def to_onnx(self, image_size: int) -> bytes:
-        return export_onnx(self, image_size, "embeddings")
+    def to_onnx(self) -> bytes:
+        return export_onnx(self, self.image_size, "embeddings")

@@ -69,7 +69,8 @@ class Keys:
             return keys
         keys = cls.generate(name)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for file, key in zip(_KEY_FILES, (keys.signing, keys.sealing), strict=True):
+        private: list[Ed25519PrivateKey | X25519PrivateKey] = [keys.signing, keys.sealing]
+        for file, key in zip(_KEY_FILES, private, strict=True):
             pem = key.private_bytes(
                 serialization.Encoding.PEM,
                 serialization.PrivateFormat.PKCS8,

@@ -1,8 +1,9 @@
 """The authenticator's two answers, and the check that lets a site into a round."""
 
-from typing import Annotated, Literal, NewType
+from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import asdict
 
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.federation import Trust
@@ -45,8 +46,8 @@ class Refusal(Document, frozen=True, tag="refusal/1"):
     issued: float
 
 
-VerifiedTag = NewType("VerifiedTag", Tag)
-"""Only `verify_tag` makes one."""
+class VerifiedTag(Tag, frozen=True):
+    """Only `verify_tag` makes one."""
 
 
 def verify_tag(signed: Signed | None, trust: Trust, site: Identity, now: float) -> VerifiedTag:
@@ -64,4 +65,4 @@ def verify_tag(signed: Signed | None, trust: Trust, site: Identity, now: float) 
         raise PeerError("expired tag")
     if not sum(tag.class_counts):
         raise PeerError("the tag covers no images")
-    return VerifiedTag(tag)
+    return VerifiedTag(**asdict(tag))

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint mosquitto
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[all,dev]'
+	touch $@
+
+mosquitto: install
+	sh scripts/install-mosquitto
+
+# The demo can do without Mosquitto: it then uses a slower embedded broker.
+demo: install
+	-sh scripts/install-mosquitto
+	$(BIN)/fededauth demo
+
+test: mosquitto
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,90 @@
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from fededauth_coordinator import rules
+from fededauth_coordinator.aggregation import GlobalModel, aggregate
+from fededauth_coordinator.config import RoundSettings
+from fededauth_coordinator.round import Contribution
+from fededauth_models.deltas import check_delta, decode_tensor, encode_delta
+from fededauth_protocol.errors import PeerError
+from fededauth_protocol.tags import verify_tag
+from fededauth_protocol.tensors import pack
+from parties import SOME_DIGEST
+
+stacks = st.builds(
+    lambda count, seed: np.random.default_rng(seed).normal(size=(count, 30)).astype(np.float32),
+    st.integers(7, 20),
+    st.integers(0, 1000),
+)
+
+
+@given(stacks)
+def test_rules_equal_the_textbook_ones(stack):
+    weights = np.arange(1, len(stack) + 1)
+    close = {"rtol": 1e-4, "atol": 1e-6}
+    expected = np.average(stack, 0, weights)
+    np.testing.assert_allclose(rules.weighted_mean(stack, weights.tolist()), expected, **close)
+    np.testing.assert_allclose(rules.median(stack), np.median(stack, 0), **close)
+    expected = stats.trim_mean(stack, 2.5 / len(stack))
+    np.testing.assert_allclose(rules.trimmed_mean(stack, 2), expected, **close)
+    sums = [sum(sorted(((stack - row) ** 2).sum(1))[1 : len(stack) - 3]) for row in stack]
+    assert rules.krum([stack[:, :11], stack[:, 11:]], 2) == np.argmin(sums)
+
+
+def contributions(federation, folder, values, counts):
+    for index, (value, count) in enumerate(zip(values, counts, strict=True)):
+        signed = federation.tag("lab-a", class_counts=(count, 0))
+        tag = verify_tag(signed, federation.trust, federation.identities["lab-a"], time.time())
+        delta = {"w": np.full((2, 1, 1, 1), value, np.float32), "b": np.float32([value])}
+        (folder / str(index)).write_bytes(pack(encode_delta(delta)))
+        yield Contribution(tag, signed, SOME_DIGEST, folder / str(index))
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"), [("fedavg", 288), ("trimmed-mean", 5), ("median", 5), ("krum", 2.5)]
+)
+def test_each_rule_over_spooled_updates(federation, tmp_path, rule, expected):
+    spooled = [*contributions(federation, tmp_path, [1, 2, 2.5, 5, 7.5, 998, 1000], [10] * 7)]
+    delta = aggregate(spooled, ["w", "b"], RoundSettings(rule=rule), 256)
+    np.testing.assert_allclose([*delta["w"].ravel(), *delta["b"]], expected, rtol=1e-5)
+
+
+def test_weight_comes_from_the_tag_and_is_capped(federation, tmp_path):
+    spooled = [*contributions(federation, tmp_path, [0, 1], [100, 90_000])]
+    assert aggregate(spooled, ["b"], RoundSettings(), 300)["b"] == pytest.approx(0.75)
+
+
+@pytest.mark.parametrize("rule", ["trimmed-mean", "median", "krum"])
+@pytest.mark.parametrize("sizes", [{"cohort": 5}, {"cohort": 10, "quorum": 6}])
+def test_a_robust_rule_refuses_a_small_cohort(rule, sizes):
+    with pytest.raises(ValueError, match="at least 7"):
+        RoundSettings(rule=rule, **sizes)
+
+
+def test_momentum_moves_weights_but_keeps_variances_positive():
+    model = GlobalModel({"w": np.float32([0]), "bn.running_var": np.float32([1])}, {})
+    for _ in range(2):
+        delta = {"w": np.float32([1]), "bn.running_var": -0.9 * model.weights["bn.running_var"]}
+        model = GlobalModel.from_bytes(model.step(delta, 0.5).to_bytes())
+    assert model.weights["w"] == pytest.approx(2.5)
+    assert model.weights["bn.running_var"] == pytest.approx(0.01, rel=1e-4)
+
+
+@given(st.integers(0, 1000), st.sampled_from([0, 1e-9, 1e-3, 10]))
+def test_int8_deltas_are_within_half_a_step(seed, scale):
+    delta = {"w": (np.random.default_rng(seed).normal(size=(4, 3, 3, 3)) * scale).astype("f4")}
+    encoded = encode_delta(delta)
+    check_delta(encoded, delta)
+    error = np.abs(decode_tensor("w", encoded.get) - delta["w"]).max()
+    assert error <= np.abs(delta["w"]).max() / 253
+
+
+def test_a_delta_that_would_overflow_is_refused():
+    weights = {"w": np.ones((1, 1, 1, 1), np.float32)}
+    with pytest.raises(PeerError, match="out of range"):
+        check_delta(encode_delta({"w": weights["w"] * 1e30}), weights)

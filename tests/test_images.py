@@ -1,0 +1,110 @@
+import os
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fededauth_models import folders, images
+from fededauth_models.folders import read_folder
+from fededauth_models.images import UnreadableImageError, read_image
+from fededauth_protocol.errors import InputError
+
+
+@pytest.fixture
+def chip(train):
+    return Image.fromarray(train.pixels[0])
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "options", "tolerance"),
+    [
+        ("RGB", "PNG", {}, 0),
+        ("RGB", "BMP", {}, 0),
+        ("RGB", "TIFF", {}, 0),
+        ("RGB", "WEBP", {"lossless": True}, 0),
+        ("RGBA", "PNG", {}, 0),
+        ("CMYK", "TIFF", {}, 0),
+        ("RGB", "JPEG", {"quality": 95, "subsampling": 0}, 3),
+        ("CMYK", "JPEG", {"quality": 95}, 3),
+    ],
+)
+def test_the_same_pixels_in_any_form(chip, tmp_path, mode, kind, options, tolerance):
+    path = tmp_path / "芯片 1.JPG"
+    chip.convert(mode).save(path, kind, **options)
+    assert np.abs(read_image(path, 64) - np.asarray(chip, int)).mean() <= tolerance
+
+
+@pytest.mark.parametrize("full_scale", [4095, 65535])
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_deep_grey_is_scaled_and_not_clipped(chip, tmp_path, full_scale, suffix):
+    grey = np.asarray(chip.convert("L"))
+    Image.fromarray(np.rint(grey / 255 * full_scale).astype("u2")).save(tmp_path / f"a.{suffix}")
+    assert np.array_equal(read_image(tmp_path / f"a.{suffix}", 64)[..., 1], grey)
+
+
+def test_exif_rotation_is_applied(chip, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    chip.rotate(90).save(tmp_path / "a.png", exif=exif)
+    assert np.array_equal(read_image(tmp_path / "a.png", 64), chip)
+
+
+def test_an_oversize_image_is_refused(chip, tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "MAX_MEGAPIXELS", 0.001)
+    chip.save(tmp_path / "a.png")
+    with pytest.raises(UnreadableImageError, match="megapixels"):
+        read_image(tmp_path / "a.png", 64)
+
+
+def save(image, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, "PNG")
+
+
+def test_a_folder_as_labs_keep_it_reads_like_a_clean_one(chip, tmp_path):
+    save(chip, tmp_path / "clean/authentic/1.png")
+    save(chip.rotate(90), tmp_path / "clean/counterfeit/2.png")
+    save(chip, tmp_path / "messy/Genuine/lot 7/z.PNG")
+    save(chip.rotate(90), tmp_path / "messy/FAKE/a")
+    for clutter in ("Thumbs.db", "FAKE/.DS_Store", "FAKE/._a", "Genuine/desktop.ini"):
+        (tmp_path / "messy" / clutter).write_text("clutter")
+    (tmp_path / "messy/FAKE/loop").symlink_to(tmp_path / "messy/FAKE")
+    messy = read_folder(tmp_path / "messy", 64)
+    assert messy.digest() == read_folder(tmp_path / "clean", 64).digest()
+    assert messy.skipped == ()
+
+
+def test_unreadable_files_are_named_and_the_rest_is_read(chip, tmp_path, caplog):
+    save(chip, tmp_path / "authentic/good.png")
+    (tmp_path / "authentic/cut.png").write_bytes(
+        (tmp_path / "authentic/good.png").read_bytes()[:900]
+    )
+    (tmp_path / "authentic/empty\x1b.png").touch()
+    (tmp_path / "authentic/link.png").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "authentic/pipe.png")
+    save(chip, tmp_path / "loose.png")
+    result = read_folder(tmp_path, 64)
+    assert result.files == ("authentic/good.png",)
+    assert {skip.file: skip.reason for skip in result.skipped} == {
+        "authentic/cut.png": "truncated",
+        "authentic/empty\\x1b.png": "not a PNG, JPEG, TIFF, BMP or WebP image",
+        "authentic/link.png": "not a file",
+        "authentic/pipe.png": "not a file",
+        "loose.png": "not in a class folder",
+    }
+    assert "cut.png: truncated" in caplog.text
+
+
+def test_a_wrong_folder_is_named(chip, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="absent does not exist"):
+        read_folder(tmp_path / "absent", 64)
+    save(chip, tmp_path / "a.png")
+    with pytest.raises(InputError, match="has no class folders"):
+        read_folder(tmp_path, 64)
+    save(chip, tmp_path / "unsure/a.png")
+    with pytest.raises(InputError, match="unsure is not a class folder"):
+        read_folder(tmp_path, 64)
+    (tmp_path / "unsure").rename(tmp_path / "authentic")
+    monkeypatch.setattr(folders, "MAX_SITE_IMAGES", 0)
+    with pytest.raises(InputError, match="the limit"):
+        read_folder(tmp_path, 64)

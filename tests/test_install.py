@@ -1,0 +1,86 @@
+"""Installs as users do, into new environments outside the checkout."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from fededauth_authenticator.config import AuthenticatorConfig
+from fededauth_authenticator.daemon import Authenticator
+from fededauth_simulation.sites import write_folder
+from parties import ROOT, fededauth, play
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, committed."""
+    folder = tmp_path_factory.mktemp("repository")
+    for file in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / file).exists():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / file, folder / file)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.org")
+    for arguments in (("init",), ("add", "."), (*author, "commit", "-m", "Test")):
+        run("git", *arguments, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+def install(folder, *arguments):
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", *arguments)
+    return [folder / "bin/fededauth"], next(folder.glob("lib/*/site-packages"))
+
+
+def test_the_base_install_is_light_and_gets_a_tag(
+    wheel, tmp_path, federation, broker, corpus, train, encoder
+):
+    program, packages = install(tmp_path / "venv", wheel)
+    assert not [*packages.glob("torch*")]
+    assert int(run("du", "-sk", tmp_path / "venv").split()[0]) * 1024 < 300e6
+    assert 'pip install ".[all]"' in fededauth("demo", program=program, expect=3).stderr
+
+    write_folder(tmp_path / "photos", train.pixels[:40], train.labels[:40])
+    (tmp_path / "agent.toml").write_text(
+        'state = "federation/lab-a"\ntrust = "federation/trust.json"\nimages = "photos"\n'
+        f'[broker]\nurl = "{broker.url}"'
+    )
+    config = AuthenticatorConfig(
+        **federation.paths("authenticator", broker), golden=corpus / "golden"
+    )
+    agent = asyncio.to_thread(fededauth, "agent", "run", program=program, cwd=tmp_path, expect=3)
+    log = play(agent, Authenticator(config)).stderr
+    assert "lab-a has a tag for 40 images" in log
+    assert 'pip install ".[train]"' in log
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_outside_the_checkout(source, wheel, repository, tmp_path, encoder):
+    target = wheel if source == "wheel" else f"git+{repository.as_uri()}"
+    program, packages = install(tmp_path / "venv", "--no-deps", target)
+    # The gigabytes of dependencies are borrowed. The checkout's own .pth file is not followed.
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    code = "import fededauth_simulation as package; print(package.__file__)"
+    origin = run(tmp_path / "venv/bin/python", "-c", code, cwd=tmp_path)
+    assert Path(origin).is_relative_to(packages)
+    options = ("--agents", 3, "--rounds", 1, "--json")
+    result = fededauth("demo", *options, program=program, cwd=tmp_path)
+    assert "generated" in result.stderr
+    assert "<strong>generated</strong>" in (tmp_path / "runs/demo/report.html").read_text()
+    verdicts = [(site["poisoned"], site["verdict"]) for site in json.loads(result.stdout)["sites"]]
+    assert sorted(verdicts) == [(False, "verified"), (False, "verified"), (True, "rejected")]

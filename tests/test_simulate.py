@@ -1,0 +1,191 @@
+"""Whole federations, through the command line."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from fededauth_coordinator.ledger import rounds_done
+from fededauth_protocol.errors import InputError
+from fededauth_protocol.federation import Trust
+from fededauth_protocol.files import read_json
+from fededauth_protocol.names import digest_of
+from fededauth_protocol.release import read_release
+from fededauth_simulation.sites import write_folder
+from parties import FEDEDAUTH, fededauth, wait_for
+
+OPTIONS = [
+    "--agents",
+    "6",
+    "--poisoned",
+    "1",
+    "--attack",
+    "scratch",
+    "--rounds",
+    "6",
+    "--cohort",
+    "3",
+]
+
+
+@pytest.fixture(scope="module")
+def finished(corpus, encoder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("finished") / "run"
+    result = fededauth("simulate", "--data", corpus, "--out", out, *OPTIONS, "--json")
+    return out, json.loads(result.stdout)
+
+
+def test_only_honest_sites_get_a_tag_and_train(finished):
+    _, summary = finished
+    assert sum(site["poisoned"] for site in summary["sites"]) == 1
+    for site in summary["sites"]:
+        assert (site["verdict"] == "verified") == (site["rounds_contributed"] > 0)
+        assert (site["verdict"] == "verified") != site["poisoned"]
+    assert summary["test"]["auc"] > 0.8
+
+
+def test_the_summary_keeps_its_contract(finished):
+    out, summary = finished
+    assert summary == json.loads((out / "summary.json").read_text())
+    assert summary["test"].keys() >= {"accuracy", "precision", "recall", "f1", "auc"}
+    assert summary["model_digest"] == digest_of((out / "release/model.onnx").read_bytes())
+    assert summary["broker"] == "mosquitto"
+    cost = summary["cost"]
+    assert cost["participations"] == 18
+    assert 2.7e6 < cost["bytes_up"] / 18 < 3.4e6
+    assert cost["bytes_down"] > 18 * 5.5e6
+    assert min(cost["cpu_s"], cost["wall_s"]) > 0
+
+
+def test_the_release_is_signed(finished, tmp_path):
+    out, _ = finished
+    trust = read_json(out / "trust.json", Trust)
+    assert read_release(out / "release", trust)[1].rounds == 6
+    shutil.copytree(out / "release", tmp_path / "copy")
+    with (tmp_path / "copy/model.onnx").open("ab") as model:
+        model.write(b"\0")
+    with pytest.raises(InputError, match="not the model that the coordinator signed"):
+        read_release(tmp_path / "copy", trust)
+    assert b"site-packages" not in (out / "release/model.onnx").read_bytes()
+
+
+def test_the_report_has_four_charts_and_loads_nothing(finished):
+    page = (finished[0] / "report.html").read_text()
+    sources = re.findall(r'(?:src|href)="(.{10})', page)
+    assert sources == ["data:image"] * 4
+
+
+def test_the_authenticator_and_coordinator_are_not_told_of_the_attack(finished):
+    for role in ("authenticator", "coordinator"):
+        config = (finished[0] / role / f"{role}.toml").read_text()
+        assert not re.search("poison|attack|scratch|trigger|/sites|/test|/train\\b", config)
+
+
+def test_other_settings_do_not_overwrite_a_run(finished, corpus):
+    out, summary = finished
+    result = fededauth("simulate", "--data", corpus, "--out", out, *OPTIONS, "--seed", 1, expect=2)
+    assert "differs in: seed" in result.stderr
+    again = fededauth("simulate", "--data", corpus, "--out", out, *OPTIONS, "--json")
+    assert json.loads(again.stdout) == summary
+
+
+def start(corpus, out):
+    command = [*FEDEDAUTH, "simulate", "--data", corpus, "--out", out, *OPTIONS]
+    return psutil.Popen(command, stderr=subprocess.PIPE, start_new_session=True)
+
+
+def test_ctrl_c_leaves_no_process_and_the_run_resumes_to_the_same_model(finished, corpus, tmp_path):
+    with start(corpus, tmp_path) as process:
+        try:
+            wait_for(lambda: rounds_done(tmp_path / "coordinator") >= 2)
+            children = process.children(recursive=True)
+            assert "mosquitto" in [child.name() for child in children]
+        finally:
+            os.killpg(process.pid, signal.SIGINT)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 130
+    assert not [child for child in children if child.is_running()]
+    assert rounds_done(tmp_path / "coordinator") < 6
+    result = fededauth("simulate", "--data", corpus, "--out", tmp_path, *OPTIONS, "--json")
+    assert json.loads(result.stdout)["model_digest"] == finished[1]["model_digest"]
+
+
+def test_even_a_killed_simulation_leaves_no_process(corpus, tmp_path):
+    def running(child):
+        try:
+            return child.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    with start(corpus, tmp_path) as process:
+        try:
+            wait_for(lambda: len(process.children(recursive=True)) >= 7)
+            children = process.children(recursive=True)
+        finally:
+            process.kill()
+    wait_for(lambda: not any(map(running, children)), 30)
+
+
+def test_own_sites_on_the_embedded_broker(corpus, train, encoder, tmp_path):
+    names = ["<b>Lab & [red]Co", "Coordinator", "小"]
+    for index, (name, count) in enumerate(zip(names, (40, 40, 3), strict=True)):
+        part = slice(40 * index, 40 * index + count)
+        write_folder(tmp_path / "sites" / name, train.pixels[part], train.labels[part])
+    (tmp_path / "sites/小/authentic/broken.png").write_text("no image")
+    result = fededauth(
+        *("simulate", "--data", corpus, "--sites", tmp_path / "sites", "--rounds", 1),
+        *("--out", tmp_path / "run"),
+        env=os.environ | {"FEDEDAUTH_MOSQUITTO": "not-installed", "COLUMNS": "200"},
+    )
+    assert "embedded broker amqtt" in result.stderr
+    assert "broken.png" in result.stderr
+    assert names[0] in result.stdout
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert [(s["site"], s["verdict"], s["rounds_contributed"]) for s in summary["sites"]] == [
+        (names[0], "verified", 1),
+        (names[1], "verified", 1),
+        (names[2], "insufficient", 0),
+    ]
+    assert "&lt;b&gt;Lab &amp; [red]Co" in (tmp_path / "run/report.html").read_text()
+
+
+def test_with_no_tagged_site_nothing_is_trained(corpus, broker, encoder, tmp_path):
+    (tmp_path / "sites/empty").mkdir(parents=True)
+    result = fededauth(
+        *("simulate", "--data", corpus, "--sites", tmp_path / "sites", "--out", tmp_path / "run"),
+        *("--broker", broker.url, "--json"),
+    )
+    summary = json.loads(result.stdout)
+    assert (summary["test"], summary["broker"]) == (None, str(broker))
+    assert "Nothing was trained" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--data", "nowhere"], "nowhere does not exist"),
+        (["--agents", 0], "--agents"),
+        (["--agents", 100], "at most 24 agents"),
+        (["--agents", 4, "--poisoned", 5], "5 of 4 sites"),
+        (["--density", 1.5], "--density"),
+        (["--rounds", 0], "--rounds"),
+        (["--aggregation", "krum", "--cohort", 5], "at least 7"),
+        (["--agents", 4, "--trigger", "absent.png"], "absent.png"),
+        (["--sites", ".", "--poisoned", 2], "as they are"),
+    ],
+)
+def test_bad_options_are_named_and_nothing_is_written(corpus, tmp_path, options, message):
+    result = fededauth("simulate", "--data", corpus, "--out", tmp_path / "run", *options, expect=2)
+    assert message in result.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_of_other_files_is_not_taken(corpus, tmp_path):
+    (tmp_path / "thesis.txt").touch()
+    result = fededauth("simulate", "--data", corpus, "--out", tmp_path, *OPTIONS, expect=2)
+    assert "not empty" in result.stderr
