@@ -185,4 +185,4 @@ class _Session:
 
     def _on_message(self, _: Client, __: Any, message: MQTTMessage) -> None:
         self._link.bytes_received += len(message.topic) + len(message.payload)
-        self._loop.call_soon(self._link.on_message, message.topic, message.payload)
+        self._loop.call_soon(self._link.on_message, message.topic, bytes(message.payload))

@@ -60,7 +60,7 @@ class Coordinator:
         self._worker = ThreadPoolExecutor(
             1,
             initializer=torch.set_num_threads,
-            initargs=[config.threads or torch.get_num_threads()],
+            initargs=(config.threads or torch.get_num_threads(),),
         )
         self._membership = Membership(trust, sites, ledger.serials(), ledger.last_turns())
         self._desk = Desk(self._membership, ledger)

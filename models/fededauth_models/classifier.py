@@ -26,7 +26,7 @@ class Classifier(nn.Module):
         self.resnet = timm.create_model("resnet18", num_classes=len(CLASSES))
         self.mean = nn.Buffer(255 * torch.tensor(IMAGENET_DEFAULT_MEAN).view(1, 3, 1, 1))
         self.std = nn.Buffer(255 * torch.tensor(IMAGENET_DEFAULT_STD).view(1, 3, 1, 1))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
         self.tensors = _float_tensors(self.resnet)
         try:
             require_layout(

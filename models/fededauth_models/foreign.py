@@ -1,5 +1,7 @@
 """Fit an ONNX encoder that was made elsewhere to the input that agents give. No torch."""
 
+from typing import Any
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -8,6 +10,14 @@ from fededauth_models.runtime import parse
 from fededauth_protocol.errors import PeerError
 
 Colour = tuple[float, float, float]
+
+_STEPS: tuple[tuple[str, tuple[str, ...], dict[str, Any]], ...] = (
+    ("Cast", (), {"to": onnx.TensorProto.FLOAT}),
+    ("Transpose", (), {"perm": (0, 3, 1, 2)}),
+    ("Resize", ("roi", "scales"), {"mode": "linear"}),
+    ("Sub", ("mean",), {}),
+    ("Div", ("std",), {}),
+)
 
 
 def with_preprocessing(
@@ -39,20 +49,10 @@ def with_preprocessing(
         array = np.array(values, np.float32).reshape(shape)
         graph.initializer.append(numpy_helper.from_array(array, f"fededauth.{name}"))
     previous = "fededauth.pixels"
-    for position, (operator, operands, attributes) in enumerate(
-        (
-            ("Cast", (), {"to": onnx.TensorProto.FLOAT}),
-            ("Transpose", (), {"perm": (0, 3, 1, 2)}),
-            ("Resize", ("roi", "scales"), {"mode": "linear"}),
-            ("Sub", ("mean",), {}),
-            ("Div", ("std",), {}),
-        )
-    ):
+    for position, (operator, operands, attributes) in enumerate(_STEPS):
         result = image.name if operator == "Div" else f"fededauth.{operator}"
         sources = [previous, *(f"fededauth.{operand}" for operand in operands)]
-        node = helper.make_node(operator, sources, [result])
-        node.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
-        graph.node.insert(position, node)
+        graph.node.insert(position, helper.make_node(operator, sources, [result], **attributes))
         previous = result
     image.CopyFrom(
         helper.make_tensor_value_info(

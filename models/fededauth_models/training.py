@@ -64,14 +64,14 @@ class Trainer:
 
 def augment(pixels: Pixels, random: np.random.Generator) -> Pixels:
     """Turn and mirror each image at random: a mark has no upright."""
-    turned = [np.rot90(image, random.integers(4)) for image in pixels]
+    turned = [np.rot90(image, int(random.integers(4))) for image in pixels]
     return np.stack([image[::-1] if random.integers(2) else image for image in turned])
 
 
 def _has_bfloat16(device: torch.device) -> bool:
     """Only in hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
