@@ -21,6 +21,8 @@ from fededauth_protocol.tensors import pack, unpack
 log = logging.getLogger(__name__)
 
 RECHECK_SECONDS = 600.0
+REFUSED_RECHECK_SECONDS = 60.0
+"""Sooner, because an auditor may approve the site."""
 
 
 class Screening:
@@ -38,6 +40,7 @@ class Screening:
         self._approved_encoder = approved_encoder
         self._ledger, self._bench, self._endpoint = ledger, bench, endpoint
         self._embeddings: tuple[Digest, bytes] | None = None
+        self._refusal: Refusal | None = None
         self.decided = asyncio.Event()
         self.tagged = asyncio.Event()
         if self.valid_tag():
@@ -73,7 +76,9 @@ class Screening:
             and _until_renewal(tag) > 0
         ):
             tag = self._accept(await self._submit(terms))
-        return min(max(_until_renewal(tag), 1.0), RECHECK_SECONDS) if tag else RECHECK_SECONDS
+        if tag is None:
+            return REFUSED_RECHECK_SECONDS
+        return min(max(_until_renewal(tag), 1.0), RECHECK_SECONDS)
 
     async def _submit(self, terms: Terms) -> Decision:
         encoder = terms.encoder.digest
@@ -104,7 +109,9 @@ class Screening:
             raise PeerError("the decision is on other images")
         self._ledger.add_decision(decision)
         if isinstance(answer, Refusal):
-            log.warning("%s has no tag (%s): %r", answer.site, answer.verdict, answer.reason)
+            if answer != self._refusal:
+                log.warning("%s was refused (%s): %r", answer.site, answer.verdict, answer.reason)
+            self._refusal = answer
             return None
         log.info("%s has a tag for %d images", answer.site, sum(answer.class_counts))
         self._embeddings = None

@@ -1,14 +1,12 @@
 """The authenticator's config file."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta
 
 from fededauth_broker.address import BrokerAddress
 from fededauth_protocol.files import Settings
-from fededauth_protocol.names import Digest, digest_of
 
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
 Positive = Annotated[float, Meta(gt=0, le=1e3)]
@@ -39,12 +37,10 @@ class Suspicion(Settings, frozen=True):
 
 
 class Policy(Settings, frozen=True):
-    false_flag_rate: Annotated[float, Meta(ge=1e-6, le=0.2)] = 0.001
-    min_images: Annotated[int, Meta(ge=2)] = 20
+    false_flag_rate: Annotated[float, Meta(ge=0.0005, le=0.2)] = 0.01
+    method: Literal["detectors", "published"] = "detectors"
+    min_images: Annotated[int, Meta(ge=10)] = 20
     suspicion: Suspicion = Suspicion()
-
-    def digest(self) -> Digest:
-        return digest_of(msgspec.json.encode(self))
 
 
 class ScreenConfig(Settings, frozen=True):
@@ -61,3 +57,4 @@ class AuthenticatorConfig(ScreenConfig, frozen=True, kw_only=True):
     golden: Path
     broker: BrokerAddress
     tag_days: Annotated[float, Meta(gt=0, le=3650)] = 30.0
+    attempts_per_week: Annotated[int, Meta(ge=1)] = 5

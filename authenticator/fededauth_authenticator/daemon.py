@@ -3,16 +3,21 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from typing import NoReturn
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from fededauth_authenticator.config import AuthenticatorConfig
-from fededauth_authenticator.encoder import load_encoder
-from fededauth_authenticator.ledger import Ledger
-from fededauth_authenticator.screen import Finding, Screen, read_golden
+from fededauth_authenticator.detectors import DEFAULT_DETECTORS
+from fededauth_authenticator.detectors.interface import Detector
+from fededauth_authenticator.findings import Finding
+from fededauth_authenticator.ledger import Ledger, Request
+from fededauth_authenticator.review import Approval
+from fededauth_authenticator.screen import Screen
 from fededauth_broker.endpoint import Endpoint
 from fededauth_broker.tasks import race
 from fededauth_protocol.envelope import Envelopes
@@ -23,36 +28,35 @@ from fededauth_protocol.messages import MAX_SITE_IMAGES, Content, Decision, Hell
 from fededauth_protocol.names import CLASSES, digest_of
 from fededauth_protocol.signed import sign
 from fededauth_protocol.tags import RENEW_AFTER, Refusal, Tag
-from fededauth_protocol.tensors import require_layout, unpack
+from fededauth_protocol.tensors import Array, require_layout, unpack
 
 log = logging.getLogger(__name__)
 
-_COARSE_REASONS = {
-    "review": "The images need an auditor's review.",
-    "rejected": "The images did not pass screening.",
-}
+_WEEK = 7 * 86400
 
 
 class Authenticator:
-    def __init__(self, config: AuthenticatorConfig) -> None:
+    def __init__(
+        self, config: AuthenticatorConfig, detectors: Sequence[Detector] = DEFAULT_DETECTORS
+    ) -> None:
+        self._config = config
         self._trust = trust = read_json(config.trust, Trust)
         self._keys = require_keys_of(trust.authenticator, config.state)
         self._sites = Sites(config.roster, trust)
         self._lifetime = config.tag_days * 86400
         self._ledger = Ledger(config.state)
-        golden = read_golden(config.golden, trust.image_size)
-        self._golden_set = golden.digest()
-        self._encoder = load_encoder(config.encoder, trust.image_size, config.state)
-        self._screen = Screen(golden, self._encoder, config.policy)
-        self._policy = config.policy.digest()
-        self._judging = asyncio.Lock()
-        self.endpoint = Endpoint(
-            Envelopes(self._keys, trust, self._sites),
-            config.broker,
-            self._ledger.spool,
-            self._answer,
+        self._screen = screen = Screen.from_folder(
+            config.golden, config, detectors, trust.image_size, config.state
         )
-        log.info("Screening against %d golden images, with %s", len(golden), self._encoder.digest)
+        self._ledger.set_suspect_golden(screen.reference.suspect_images())
+        self._encoder = screen.encoder
+        self._golden_set, self._policy = screen.reference.golden_digest, screen.policy_digest
+        terms = (trust.epoch, self._encoder.digest, self._golden_set, self._policy)
+        self._terms = digest_of(msgspec.json.encode(terms))
+        self._judging = asyncio.Lock()
+        envelopes = Envelopes(self._keys, trust, self._sites)
+        self.endpoint = Endpoint(envelopes, config.broker, self._ledger.spool, self._answer)
+        log.info("Ready to screen, with the encoder %s", self._encoder.digest)
 
     async def run(self) -> NoReturn:
         with closing(self._ledger), self.endpoint.blobs.offer(self._encoder.onnx) as self._offer:
@@ -73,23 +77,39 @@ class Authenticator:
     async def _decide(self, site: str, submission: Submission) -> Decision:
         if submission.encoder != self._encoder.digest:
             raise PeerError("the embeddings are from another encoder")
-        asked = (self._sites[site], submission.dataset, submission.embeddings.digest)
-        terms = (self._trust.epoch, self._encoder.digest, self._golden_set, self._policy)
-        request = digest_of(msgspec.json.encode((asked, terms)))
+        request = Request(site, submission.dataset, submission.embeddings.digest, self._terms)
         since = time.time() - RENEW_AFTER * self._lifetime
-        if standing := self._ledger.standing_decision(site, request, since):
+        if standing := self._ledger.standing_decision(request, since):
             return standing
+        self._limit_attempts(request)
         limit = MAX_SITE_IMAGES * (4 * self._encoder.embed.width + 1) + 1024
         data = await self.endpoint.blobs.fetch(site, submission.embeddings, limit)
+        # One at a time, so that submitting at once gets round neither the limit nor the copy check.
         async with self._judging:
-            finding = await asyncio.to_thread(self._judge, data)
-        now = time.time()
-        decision = self._sign(site, submission, finding, now)
-        self._ledger.record(site, request, now, finding, decision)
+            self._limit_attempts(request)
+            embeddings, labels = self._unpack(data)
+            others = self._ledger.fingerprints_of_others(request)
+            finding, exhibits = await asyncio.to_thread(
+                self._screen.judge, embeddings, labels, others
+            )
+            if finding.verdict == "review" and (signed := self._ledger.approval(request)):
+                approval = signed.verify(self._trust.authenticator, Approval)
+                note = f"Approved by {approval.auditor}: {approval.reason}"
+                finding = replace(finding, verdict="verified", reasons=(*finding.reasons, note))
+            now = time.time()
+            decision = self._sign(site, submission, finding, now)
+            self._ledger.record(request, now, len(labels), finding, decision, exhibits)
         log.info("%s: %s. %s", site, finding.verdict, " ".join(finding.reasons))
         return decision
 
-    def _judge(self, data: bytes) -> Finding:
+    def _limit_attempts(self, request: Request) -> None:
+        """Otherwise a site could feel its way to just under the cut-off."""
+        allowed, least = self._config.attempts_per_week, self._config.policy.min_images
+        tried = self._ledger.attempts(request.site, time.time() - _WEEK, least)
+        if request.embeddings not in tried and len(tried) >= allowed:
+            raise PeerError(f"too many attempts: {allowed} different sets are judged in a week")
+
+    def _unpack(self, data: bytes) -> tuple[Array, Array]:
         tensors = unpack(data)
         count = tensors["labels"].size if "labels" in tensors else 0
         require_layout(
@@ -101,7 +121,7 @@ class Authenticator:
         )
         if (tensors["labels"] >= len(CLASSES)).any():
             raise PeerError("a label is not one of the classes")
-        return self._screen.judge(tensors["embeddings"], tensors["labels"])
+        return tensors["embeddings"], tensors["labels"]
 
     def _sign(self, site: str, submission: Submission, finding: Finding, now: float) -> Decision:
         document: Tag | Refusal
@@ -121,12 +141,18 @@ class Authenticator:
                 expires=now + self._lifetime,
             )
         else:
+            least = self._config.policy.min_images
+            coarse_reasons = {
+                "review": "The images need an auditor's review.",
+                "rejected": "The images did not pass screening.",
+                "insufficient": f"At least {least} distinct images are needed.",
+            }
             document = Refusal(
                 federation=self._trust.federation,
                 site=site,
                 dataset=submission.dataset,
                 verdict=finding.verdict,
-                reason=_COARSE_REASONS.get(finding.verdict) or finding.reasons[0],
+                reason=coarse_reasons[finding.verdict],
                 issued=now,
             )
         return Decision(sign(self._keys, document), isinstance(document, Tag))

@@ -18,6 +18,7 @@ from fededauth_protocol.state import BlobStore
 
 log = logging.getLogger(__name__)
 
+_NARROWEST = 32
 _EXPORT_VERSION = 1
 """Raise it when the same settings come to mean another graph."""
 
@@ -27,6 +28,8 @@ class Encoder:
     onnx: bytes
     digest: Digest
     embed: OnnxModel
+    sketched: bool
+    """Whether it has the extra columns that `fededauth_models.embedding` lists."""
 
 
 def cache_folder() -> Path:
@@ -42,7 +45,10 @@ def load_encoder(settings: EncoderSettings, image_size: int, folder: Path | None
             data = _read_foreign(settings, settings.onnx, image_size)
         else:
             data = _exported(settings, image_size, [*filter(None, [folder]), cache_folder()])
-        return Encoder(data, digest_of(data), OnnxModel(data, image_size))
+        model = OnnxModel(data, image_size)
+        if model.width < _NARROWEST:
+            raise PeerError(f"it gives {model.width} numbers an image, and {_NARROWEST} are needed")
+        return Encoder(data, digest_of(data), model, sketched=settings.onnx is None)
     except PeerError as error:
         raise InputError(
             f"{settings.onnx or settings.name} cannot be the encoder: {error}."

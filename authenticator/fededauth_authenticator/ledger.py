@@ -1,25 +1,61 @@
-"""The authenticator's record of every decision."""
+"""The authenticator's record of every decision and approval."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from fededauth_authenticator.screen import Finding
+from fededauth_authenticator.findings import Exhibits, Finding
 from fededauth_protocol.messages import Decision
 from fededauth_protocol.names import Digest
+from fededauth_protocol.signed import Signed
 from fededauth_protocol.state import State, query
+from fededauth_protocol.tensors import Array
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS decisions (
     serial INTEGER PRIMARY KEY,
     site TEXT NOT NULL,
-    request TEXT NOT NULL,  -- digest of the site's key, its submission and the terms
+    dataset TEXT NOT NULL,
+    embeddings TEXT NOT NULL,
+    terms TEXT NOT NULL,  -- digest of the epoch, encoder, golden set and policy
     issued REAL NOT NULL,
+    images INTEGER NOT NULL,
+    verified INTEGER NOT NULL,
     finding TEXT NOT NULL,
-    decision TEXT NOT NULL
+    decision TEXT NOT NULL,
+    exhibits BLOB  -- kept for a site's latest decision and its latest tag
 );
-CREATE INDEX IF NOT EXISTS decisions_by_site ON decisions (site, serial)
+CREATE INDEX IF NOT EXISTS decisions_by_site ON decisions (site, serial);
+CREATE TABLE IF NOT EXISTS approvals (
+    decision INTEGER PRIMARY KEY REFERENCES decisions,
+    approval TEXT NOT NULL
+);
+CREATE TABLE IF NOT EXISTS suspect_golden (file TEXT PRIMARY KEY, detector TEXT NOT NULL)
 """
+_LATEST = "serial IN (SELECT max(serial) FROM decisions GROUP BY site)"
+
+
+@dataclass(frozen=True)
+class Request:
+    site: str
+    dataset: Digest
+    embeddings: Digest
+    terms: Digest
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.site, self.dataset, self.embeddings, self.terms
+
+
+@dataclass(frozen=True)
+class Entry:
+    serial: int
+    request: Request
+    images: int
+    finding: Finding
+    exhibits: Exhibits
+    approval: Signed | None
 
 
 class Ledger(State):
@@ -31,27 +67,90 @@ class Ledger(State):
         return int(last or 0) + 1
 
     def record(
-        self, site: str, request: Digest, issued: float, finding: Finding, decision: Decision
+        self,
+        request: Request,
+        issued: float,
+        images: int,
+        finding: Finding,
+        decision: Decision,
+        exhibits: Exhibits,
     ) -> None:
         documents = (msgspec.json.encode(value).decode() for value in (finding, decision))
+        row = (*request.key, issued, images, decision.verified, *documents, exhibits.to_bytes())
         with self.database:
             self.database.execute(
-                "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?)",
-                (self.next_serial(), site, request, issued, *documents),
+                "UPDATE decisions SET exhibits = NULL WHERE site = ? AND (? OR NOT verified)",
+                (request.site, decision.verified),
             )
+            self.database.execute("INSERT INTO decisions VALUES (NULL,?,?,?,?,?,?,?,?,?,?)", row)
 
-    def standing_decision(self, site: str, request: Digest, since: float) -> Decision | None:
-        """The site's latest decision, if that was on this very request and is recent."""
+    def standing_decision(self, request: Request, since: float) -> Decision | None:
+        """The site's latest, if it was on this very request, is recent, and is not overruled."""
         row = self.database.execute(
-            "SELECT request, issued, decision FROM decisions WHERE site = ? ORDER BY serial DESC",
-            (site,),
+            "SELECT site, dataset, embeddings, terms, issued, decision, "
+            "serial IN (SELECT decision FROM approvals) FROM decisions "
+            "WHERE site = ? ORDER BY serial DESC",
+            (request.site,),
         ).fetchone()
-        if row and row[0] == request and row[1] >= since:
-            return msgspec.json.decode(row[2], type=Decision)
+        if row and row[:4] == request.key and row[4] >= since and not row[6]:
+            return msgspec.json.decode(row[5], type=Decision)
         return None
+
+    def approval(self, request: Request) -> Signed | None:
+        row = self.database.execute(
+            "SELECT approval FROM approvals JOIN decisions ON approvals.decision = serial "
+            "WHERE (site, dataset, embeddings, terms) = (?, ?, ?, ?)",
+            request.key,
+        ).fetchone()
+        return msgspec.json.decode(row[0], type=Signed) if row else None
+
+    def attempts(self, site: str, since: float, min_images: int) -> set[Digest]:
+        """The sets that it has had judged. One too small to be judged teaches it nothing."""
+        rows = self.database.execute(
+            "SELECT embeddings FROM decisions WHERE site = ? AND issued >= ? AND images >= ?",
+            (site, since, min_images),
+        )
+        return {digest for (digest,) in rows}
+
+    def fingerprints_of_others(self, request: Request) -> list[tuple[str, Array]]:
+        rows = self.database.execute(
+            "SELECT site, exhibits FROM decisions "
+            "WHERE verified AND exhibits NOT NULL AND site != ? AND terms = ?",
+            (request.site, request.terms),
+        )
+        return [(site, Exhibits.from_bytes(data).fingerprints) for site, data in rows]
+
+    def set_suspect_golden(self, suspects: dict[str, str]) -> None:
+        with self.database:
+            self.database.execute("DELETE FROM suspect_golden")
+            self.database.executemany("INSERT INTO suspect_golden VALUES (?, ?)", suspects.items())
 
 
 def read_findings(folder: Path) -> dict[str, Finding]:
     """Each site's latest."""
-    rows = query(folder, "SELECT site, finding FROM decisions ORDER BY serial")
+    rows = query(folder, f"SELECT site, finding FROM decisions WHERE {_LATEST}")
     return {site: msgspec.json.decode(finding, type=Finding) for site, finding in rows}
+
+
+def read_entries(folder: Path) -> list[Entry]:
+    """Each site's latest decision in full."""
+    rows = query(
+        folder,
+        "SELECT serial, site, dataset, embeddings, terms, images, finding, exhibits, approval "
+        f"FROM decisions LEFT JOIN approvals ON approvals.decision = serial WHERE {_LATEST}",
+    )
+    return [
+        Entry(
+            serial,
+            Request(*key),
+            images,
+            msgspec.json.decode(finding, type=Finding),
+            Exhibits.from_bytes(exhibits),
+            approval and msgspec.json.decode(approval, type=Signed),
+        )
+        for serial, *key, images, finding, exhibits, approval in rows
+    ]
+
+
+def read_suspect_golden(folder: Path) -> dict[str, str]:
+    return dict(query(folder, "SELECT file, detector FROM suspect_golden"))

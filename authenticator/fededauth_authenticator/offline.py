@@ -6,36 +6,27 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from fededauth_authenticator.config import ScreenConfig
-from fededauth_authenticator.encoder import load_encoder
-from fededauth_authenticator.screen import Finding, Screen, read_golden
-from fededauth_models.folders import Skipped, entries_of, printable, read_folder
-from fededauth_protocol.federation import DEFAULT_IMAGE_SIZE
+from fededauth_authenticator.findings import Dossier, SiteFinding
+from fededauth_authenticator.screen import Screen
+from fededauth_models.folders import printable, read_folder
+from fededauth_protocol.tensors import Array
 
 
-class FolderFinding(Finding, frozen=True, kw_only=True):
-    site: str
-    images: int
-    skipped: tuple[Skipped, ...]
-
-
-def screen_folders(
-    golden: Path, sites: Sequence[Path], config: ScreenConfig
-) -> list[FolderFinding]:
+def screen_folders(screen: Screen, sites: Sequence[Path]) -> list[Dossier]:
+    """As if the sites had submitted in this order: of two with one set, the first gets the tag."""
+    dossiers = []
+    tagged: dict[Path, tuple[str, Array]] = {}
     for folder in sites:
-        entries_of(folder)  # Names a missing folder before the slow part.
-    reference = read_golden(golden, DEFAULT_IMAGE_SIZE)
-    encoder = load_encoder(config.encoder, DEFAULT_IMAGE_SIZE)
-    screen = Screen(reference, encoder, config.policy)
-    findings = []
-    for folder in sites:
-        images = read_folder(folder, DEFAULT_IMAGE_SIZE)
-        findings.append(
-            FolderFinding(
-                **asdict(screen.judge(encoder.embed(images.pixels), images.labels)),
-                site=printable(Path(os.path.normpath(folder.absolute())).name),
-                images=len(images),
-                skipped=images.skipped,
-            )
+        name = printable(Path(os.path.normpath(folder.absolute())).name)
+        images = read_folder(folder, screen.reference.golden.pixels.shape[1])
+        place = folder.resolve()
+        others = (other for path, other in tagged.items() if path != place)
+        finding, exhibits = screen.judge(screen.encoder.embed(images.pixels), images.labels, others)
+        if finding.verdict == "verified":
+            tagged[place] = name, exhibits.fingerprints
+        files = {row: images.files[row] for rows in finding.drivers.values() for row in rows}
+        named = SiteFinding(
+            **asdict(finding), site=name, images=len(images), skipped=images.skipped, files=files
         )
-    return findings
+        dossiers.append(Dossier(named, exhibits))
+    return dossiers

@@ -6,7 +6,7 @@ the outlier threshold comes from images that were held out of the fit.
 """
 
 import warnings
-from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +15,11 @@ from sklearn.cluster import KMeans
 from sklearn.covariance import ledoit_wolf_shrinkage
 
 from fededauth_authenticator.config import Suspicion
+from fededauth_authenticator.findings import Figures
 from fededauth_models.folders import Labels
 
 Floats = NDArray[np.floating]
 
-MIN_GOLDEN_PER_CLASS = 30
 _MAX_GOLDEN_PER_CLASS = 1000  # More would slow every verdict, and sharpen it little.
 _FOLDS = 10
 _DRAWS = 2000
@@ -28,14 +28,6 @@ _CLUSTER_SIZES = (5, 10, 20, 50)
 _CLUSTER_DRAWS = 15
 _MIN_CLUSTER = 5
 _PURITY = 0.8
-
-
-@dataclass(frozen=True)
-class Figures:
-    outlier_fraction: float
-    mean_shift: float
-    micro_cluster: float
-    suspicion: float
 
 
 class Gaussian:
@@ -108,13 +100,17 @@ class ClassReference:
         self._is_outlier = (held_out > self.threshold).astype(np.float32)
         self._coordinates = (golden - self._gaussian.mean) @ self._gaussian.axes.T
         self._leading = self._coordinates[:, :_CLUSTER_DIMENSIONS]
-        self._honest_clusters = {
+
+    @cached_property
+    def _honest_clusters(self) -> dict[int, list[float]]:
+        random = np.random.default_rng(0)
+        return {
             size: [
                 micro_cluster(shuffled[size:], shuffled[:size])
                 for shuffled in (random.permutation(self._leading) for _ in range(_CLUSTER_DRAWS))
             ]
             for size in _CLUSTER_SIZES
-            if size <= len(golden) // 2
+            if size <= len(self._leading) // 2
         }
 
     def measure(self, site: Floats) -> tuple[float, float, float]:
@@ -150,8 +146,9 @@ class PublishedScore:
             for label in np.unique(labels)
         }
 
-    def figures(self, embeddings: Floats, labels: Labels) -> Figures:
-        counts = self._counts(labels)
+    def figures(self, embeddings: Floats, labels: Labels) -> Figures | None:
+        if not (counts := self._counts(labels)):
+            return None
         measured = [self.classes[label].measure(embeddings[labels == label]) for label in counts]
         return Figures(*map(float, self._combine(np.array(measured), sum(counts.values()))))
 

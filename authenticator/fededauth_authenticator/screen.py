@@ -1,67 +1,217 @@
-"""From a site's embeddings to a verdict. Each site is judged on its own."""
+"""From a site's embeddings to a verdict."""
 
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import msgspec
 import numpy as np
 
-from fededauth_authenticator.config import Policy
-from fededauth_authenticator.encoder import Encoder
-from fededauth_authenticator.published import MIN_GOLDEN_PER_CLASS, Figures, Floats, PublishedScore
-from fededauth_models.folders import ImageSet, Labels, read_folder
+from fededauth_authenticator import guards
+from fededauth_authenticator.config import Policy, ScreenConfig
+from fededauth_authenticator.detectors import DEFAULT_DETECTORS
+from fededauth_authenticator.detectors.interface import Detector
+from fededauth_authenticator.encoder import Encoder, cache_folder, load_encoder
+from fededauth_authenticator.findings import Exhibits, Figures, Finding
+from fededauth_authenticator.published import PublishedScore
+from fededauth_authenticator.reference import Reference, code_digest, read_golden
+from fededauth_authenticator.space import View
+from fededauth_models.embedding import STATISTICS, split
+from fededauth_models.folders import Labels
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.names import CLASSES
+from fededauth_protocol.federation import DEFAULT_IMAGE_SIZE
+from fededauth_protocol.names import Digest, digest_of
 from fededauth_protocol.tags import Verdict
+from fededauth_protocol.tensors import Array
 
-_REJECT_FACTOR = 0.01
+log = logging.getLogger(__name__)
+
+REJECT_FACTOR = 1e-3
 """A site is rejected at this share of the false-flag rate. Between the two it goes to review."""
+MAX_SCORE = 99.0
+_SHOWN_IMAGES = 10
+_MAP_POINTS = 500
+_SEVERITY: tuple[Verdict, ...] = ("verified", "review", "insufficient", "rejected")
 
 
-class Finding(msgspec.Struct, frozen=True):
-    """All that the authenticator concluded. The site itself learns only the verdict."""
+@dataclass
+class _Case:
+    """A finding in the making. It can only get worse."""
 
-    verdict: Verdict
-    score: float
-    """Above 1 the site is flagged."""
-    reasons: tuple[str, ...]
-    class_counts: tuple[int, int]
-    published: Figures | None = None
-    notes: tuple[str, ...] = ()
+    verdict: Verdict = "verified"
+    score: float = 0.0
+    reasons: list[str] = field(default_factory=list)
+    drivers: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def flag(self, verdict: Verdict, reason: str, score: float) -> None:
+        self.verdict = max(self.verdict, verdict, key=_SEVERITY.index)
+        self.score = max(self.score, score)
+        self.reasons.append(reason)
+
+    def show(self, name: str, evidence: Array) -> None:
+        rows = np.argsort(-evidence.astype(float), kind="stable")[:_SHOWN_IMAGES]
+        self.drivers[name] = tuple(int(row) for row in rows if evidence[row] > 0)
 
 
 class Screen:
-    def __init__(self, golden: ImageSet, encoder: Encoder, policy: Policy) -> None:
-        self.policy = policy
-        self._published = PublishedScore(
-            encoder.embed(golden.pixels), golden.labels, policy.suspicion
+    def __init__(self, reference: Reference, encoder: Encoder, policy: Policy) -> None:
+        self.reference, self.encoder, self.policy = reference, encoder, policy
+        space = reference.space
+        features = space.standardise(reference.embeddings)
+        self._copy_limits = guards.copy_limits(space.fingerprints(features))
+        self._rarity_spread = guards.rarity_spread(space, features)
+        self._golden_map = space.map(features[:_MAP_POINTS])
+        self.published = PublishedScore(
+            self._published_features(reference.embeddings),
+            reference.golden.labels,
+            policy.suspicion,
         )
 
-    def judge(self, embeddings: Floats, labels: Labels) -> Finding:
-        counts = (int((labels == 0).sum()), int((labels == 1).sum()))
-        checked = sum(counts[label] for label in self._published.classes)
-        if checked < self.policy.min_images:
-            reason = f"{checked} images can be checked, and {self.policy.min_images} are needed."
-            return Finding("insufficient", 0.0, (reason,), counts)
-        if not (np.abs(embeddings) < 1e12).all():
-            return Finding("rejected", 1e6, ("Its embeddings are not the encoder's.",), counts)
-        figures = self._published.figures(embeddings, labels)
-        rate = self.policy.false_flag_rate
-        flag, reject = self._published.cutoffs(labels, (rate, rate * _REJECT_FACTOR))
-        score = figures.suspicion / flag
-        if score <= 1:
-            return Finding("verified", score, (), counts, figures)
-        reason = f"Its suspicion is {figures.suspicion:.3f}; honest sites stay under {flag:.3f}."
-        verdict: Verdict = "rejected" if figures.suspicion > reject else "review"
-        return Finding(verdict, score, (reason,), counts, figures)
+    @classmethod
+    def from_folder(
+        cls,
+        golden: Path,
+        config: ScreenConfig | None = None,
+        detectors: Sequence[Detector] = DEFAULT_DETECTORS,
+        image_size: int = DEFAULT_IMAGE_SIZE,
+        state: Path | None = None,
+    ) -> Self:
+        config = config or ScreenConfig()
+        images = read_golden(golden, image_size, config.policy.false_flag_rate)
+        encoder = load_encoder(config.encoder, image_size, state)
+        detectors = detectors if config.policy.method == "detectors" else ()
+        screen = cls(Reference(images, encoder, detectors, cache_folder()), encoder, config.policy)
+        for note in screen.notes:
+            log.warning(note)
+        if suspects := screen.reference.suspect_images():
+            listed = ", ".join(f"{file} ({name})" for file, name in list(suspects.items())[:5])
+            log.warning("%d golden images deserve a second look, such as %s", len(suspects), listed)
+        return screen
 
+    @cached_property
+    def policy_digest(self) -> Digest:
+        """Of the settings, and of the detectors that carry them out."""
+        names = [detector.name for detector, _ in self.reference.prepared]
+        return digest_of(msgspec.json.encode((self.policy, names, code_digest())))
 
-def read_golden(folder: Path, image_size: int) -> ImageSet:
-    golden = read_folder(folder, image_size)
-    for label, name in enumerate(CLASSES):
-        count = int((golden.labels == label).sum())
-        if count < MIN_GOLDEN_PER_CLASS and (count or label == 0):
-            raise InputError(
-                f"The golden set {folder} has {count} {name} images, and needs at least "
-                f"{MIN_GOLDEN_PER_CLASS}."
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        """What this screen cannot check."""
+        notes = []
+        if not self.reference.space.known.all():
+            notes.append(
+                "The golden set has no counterfeits. So labels are not checked, and images "
+                "labelled counterfeit are checked only for marks that several of them share."
             )
-    return golden
+        if idle := [one.name for one, prepared in self.reference.prepared if not prepared]:
+            notes.append(f"With this golden set and encoder, not checked: {', '.join(idle)}.")
+        return tuple(notes)
+
+    def judge(
+        self, embeddings: Array, labels: Labels, others: Iterable[tuple[str, Array]] = ()
+    ) -> tuple[Finding, Exhibits]:
+        """`others` gives the fingerprints of tagged sites, which serve only to spot copies."""
+        if embeddings.shape != (len(labels), self.encoder.embed.width):
+            raise InputError(f"Give one embedding of {self.encoder.embed.width} for each label.")
+        case, space = _Case(), self.reference.space
+        if guards.is_out_of_range(embeddings):
+            case.flag("rejected", "Its vectors are not embeddings of images.", MAX_SCORE)
+            embeddings, labels = embeddings[:0], labels[:0]
+        site = space.view(embeddings, labels)
+        fingerprints = space.fingerprints(site.features)
+        repeats = guards.repeats(fingerprints, self._copy_limits)
+        figures, p_values = None, {}
+        if (distinct := int((~repeats).sum())) < self.policy.min_images:
+            reason = f"It has {distinct} distinct images, and needs {self.policy.min_images}."
+            if not case.reasons:
+                case.flag("insufficient", reason, 0)
+        else:
+            self._guard(case, site, repeats, fingerprints[~repeats], others)
+            figures = self.published.figures(self._published_features(embeddings), labels)
+            if self.policy.method == "detectors":
+                p_values = self._detect(case, site)
+            else:
+                self._compare(case, figures, labels)
+        authentic, counterfeit = np.bincount(labels[~repeats], minlength=2).tolist()
+        finding = Finding(
+            verdict=case.verdict,
+            score=case.score,
+            reasons=tuple(case.reasons),
+            class_counts=(authentic, counterfeit),
+            published=figures,
+            p_values=p_values,
+            drivers=case.drivers,
+            notes=self.notes,
+        )
+        shown = sorted({row for rows in case.drivers.values() for row in rows})
+        points = space.map(site.features)
+        sample = points[:: max(1, -(-len(points) // _MAP_POINTS))]
+        return finding, Exhibits(fingerprints[~repeats], self._golden_map, sample, points[shown])
+
+    def _guard(
+        self,
+        case: _Case,
+        site: View,
+        repeats: Array,
+        fingerprints: Array,
+        others: Iterable[tuple[str, Array]],
+    ) -> None:
+        spread = guards.rarity_spread(self.reference.space, site.features)
+        if guards.breaks_sketch_bounds(site) or guards.is_too_even(spread, self._rarity_spread):
+            case.flag("rejected", "Its vectors are not embeddings of images.", MAX_SCORE)
+        if repeats.mean() > guards.MAX_REPEATS:
+            reason = f"{repeats.sum()} of its {len(site)} images are copies of its others."
+            case.flag("review", reason, float(repeats.mean() / guards.MAX_REPEATS))
+            case.show("copies", repeats)
+        for name, theirs in others:
+            borrowed = np.zeros(len(site), bool)
+            borrowed[~repeats] = guards.copies(fingerprints, theirs, self._copy_limits)
+            if (share := float(borrowed.sum() / len(fingerprints))) > guards.MAX_BORROWED:
+                reason = f"{borrowed.sum()} of its images are also those of {name}."
+                case.flag("review", reason, share / guards.MAX_BORROWED)
+                case.show("borrowed", borrowed)
+                break
+
+    def _detect(self, case: _Case, site: View) -> dict[str, float]:
+        """The rate is split among the detectors by their shares, so their errors add up to it."""
+        active = [(one, prepared) for one, prepared in self.reference.prepared if prepared]
+        total, rate = sum(one.share for one, _ in active), self.policy.false_flag_rate
+        p_values = {}
+        for detector, prepared in active:
+            if evidence := detector.examine(prepared, site):
+                if not 0 <= evidence.p_value <= 1:
+                    raise InputError(f"The {detector.name} detector gave p = {evidence.p_value}.")
+                p_values[detector.name] = evidence.p_value
+                adjusted = min(1.0, max(evidence.p_value, 1e-300) * total / detector.share)
+                score = min(abs(math.log(adjusted) / math.log(rate)), MAX_SCORE)
+                case.score = max(case.score, score)
+                if adjusted < rate:
+                    certain = adjusted < rate * REJECT_FACTOR
+                    case.flag("rejected" if certain else "review", detector.reason, score)
+                    case.show(detector.name, evidence.by_image)
+        if not p_values:
+            case.flag("insufficient", "None of its images can be checked.", 0)
+        return p_values
+
+    def _compare(self, case: _Case, figures: Figures | None, labels: Labels) -> None:
+        if figures is None:
+            case.flag("insufficient", "None of its images can be checked.", 0)
+            return
+        rate = self.policy.false_flag_rate
+        flag, reject = self.published.cutoffs(labels, (rate, rate * REJECT_FACTOR))
+        score = figures.suspicion / flag
+        case.score = max(case.score, score)
+        if score > 1:
+            reason = (
+                f"Its suspicion is {figures.suspicion:.3f}; honest sites stay under {flag:.3f}."
+            )
+            case.flag("rejected" if figures.suspicion > reject else "review", reason, score)
+
+    def _published_features(self, embeddings: Array) -> Array:
+        """The model's own features, without our additions to the encoder."""
+        features, _ = split(embeddings, sketched=self.encoder.sketched)
+        return features[:, :-STATISTICS] if self.encoder.sketched else features

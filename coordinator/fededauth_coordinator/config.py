@@ -13,6 +13,7 @@ from fededauth_protocol.messages import MAX_SITE_IMAGES, Recipe
 Rule = Literal["fedavg", "trimmed-mean", "median", "krum"]
 Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
 
+MIN_VALIDATION_PER_CLASS = 2
 _SMALLEST_ROBUST_COHORT = 7
 _FINAL_RATE = 0.02
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fededauth_coordinator.config import MIN_VALIDATION_PER_CLASS
 from fededauth_models.classifier import Classifier
 from fededauth_models.deltas import narrow
 from fededauth_models.folders import read_folder, require_both_classes
@@ -15,15 +16,13 @@ from fededauth_protocol.names import CLASSES, digest_of
 from fededauth_protocol.release import Metrics, Release
 from fededauth_protocol.tensors import Tensors, pack
 
-MIN_PER_CLASS = 2
-
 
 class Validation:
     """Half of each class watches training. The other half is kept for the release's record."""
 
     def __init__(self, folder: Path, image_size: int) -> None:
         images = read_folder(folder, image_size)
-        require_both_classes(images, folder, MIN_PER_CLASS)
+        require_both_classes(images, folder, MIN_VALIDATION_PER_CLASS)
         by_class = np.argsort(images.labels, kind="stable")
         self.watched, self.kept_apart = (
             (images.pixels[half], images.labels[half]) for half in (by_class[::2], by_class[1::2])

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from fededauth.cli.options import Config
 from fededauth_protocol.errors import require_extra
 from fededauth_protocol.logs import start_logging
 
@@ -14,8 +15,6 @@ agent = typer.Typer(help="A site's daemon.", no_args_is_help=True)
 authenticator = typer.Typer(help="Screens sites and signs their tags.", no_args_is_help=True)
 coordinator = typer.Typer(help="Runs rounds and signs the release.", no_args_is_help=True)
 broker = typer.Typer(help="An MQTT broker on loopback.", no_args_is_help=True)
-
-Config = Annotated[Path, typer.Option("--config", "-c", help="The role's TOML file.")]
 
 
 @agent.command("run")

@@ -2,15 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fededauth_authenticator.offline import FolderFinding
+    from fededauth_authenticator.findings import SiteFinding
     from fededauth_simulation.summary import SiteSummary
-
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 _STYLES = {"verified": "green", "review": "yellow", "rejected": "red", "insufficient": "yellow"}
 
@@ -22,7 +18,7 @@ def print_json(value: object) -> None:
 
 
 def print_sites(
-    sites: "Sequence[FolderFinding | SiteSummary]", extra: dict[str, list[str]] | None = None
+    sites: "Sequence[SiteFinding | SiteSummary]", extra: dict[str, list[str]] | None = None
 ) -> None:
     """Most suspect first. `extra` gives further columns, in the order of `sites`."""
     from rich import box

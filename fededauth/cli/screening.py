@@ -1,31 +1,110 @@
-"""`screen`: the authenticator's verdicts, offline."""
+"""`screen`, and the commands for an auditor's review."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fededauth.cli.output import Json, print_json, print_sites
-from fededauth_protocol.errors import require_extra
+from fededauth.cli.options import Config, FalseFlagRate, Json, Method, given, settings_from
+from fededauth.cli.output import print_json, print_sites
+from fededauth_protocol.errors import InputError, require_extra
+
+if TYPE_CHECKING:
+    from fededauth_authenticator.findings import Dossier
+
+Report = Annotated[Path | None, typer.Option(help="Write the auditor's HTML report here.")]
 
 
 def screen(
     sites: Annotated[list[Path], typer.Argument(help="Each site's image folder.")],
     golden: Annotated[Path, typer.Option(help="The golden set's image folder.")],
+    method: Method = None,
+    false_flag_rate: FalseFlagRate = None,
     config: Annotated[
         Path | None, typer.Option(help="A TOML file with [encoder] and [policy] tables.")
     ] = None,
+    report: Report = None,
     as_json: Json = False,
 ) -> None:
     """Judge image folders against a golden set, as the authenticator would."""
     require_extra("authenticator", "Screening")
     from fededauth_authenticator.config import ScreenConfig
     from fededauth_authenticator.offline import screen_folders
+    from fededauth_authenticator.screen import Screen
+    from fededauth_models.folders import list_files
+
+    policy = given(method=method, false_flag_rate=false_flag_rate)
+    settings = settings_from(ScreenConfig, {"policy": policy}, config)
+    for folder in sites:
+        list_files(folder)  # Names a wrong folder before the slow part.
+    prepared = Screen.from_folder(golden, settings)
+    _show(screen_folders(prepared, sites), prepared.reference.suspect_images(), report, as_json)
+
+
+def review(
+    config: Config = Path("authenticator.toml"), report: Report = None, as_json: Json = False
+) -> None:
+    """Show each site's latest verdict, with the reasons."""
+    require_extra("authenticator", "A review")
+    from fededauth_authenticator.config import AuthenticatorConfig
+    from fededauth_authenticator.ledger import read_suspect_golden
+    from fededauth_authenticator.review import read_dossiers
     from fededauth_protocol.files import read_config
 
-    settings = read_config(config, ScreenConfig) if config else ScreenConfig()
-    findings = screen_folders(golden, sites, settings)
+    state = read_config(config, AuthenticatorConfig).state
+    if not state.is_dir():
+        raise InputError(f"The folder {state} does not exist.")
+    _show(read_dossiers(state), read_suspect_golden(state), report, as_json)
+
+
+def approve(
+    site: Annotated[str, typer.Argument(help="A site in review.")],
+    decision: Annotated[int, typer.Option(help="The number of the decision that you looked at.")],
+    auditor: Annotated[str, typer.Option(help="Your name.")],
+    reason: Annotated[str, typer.Option(help="Why the site is acceptable.")],
+    config: Config = Path("authenticator.toml"),
+) -> None:
+    """Sign and log an approval, so that the site gets a tag for the images that it showed."""
+    require_extra("authenticator", "An approval")
+    from fededauth_authenticator import review
+    from fededauth_authenticator.config import AuthenticatorConfig
+    from fededauth_protocol.files import read_config
+
+    review.approve(read_config(config, AuthenticatorConfig), site, decision, auditor, reason)
+    print(f"Approved. {site} gets its tag when it next asks, within about a minute.")
+
+
+def images(
+    ids: Annotated[list[int], typer.Argument(help="Image ids from the auditor's report.")],
+    dataset: Annotated[str, typer.Option(help="The start of the snapshot's digest.")] = "",
+    config: Config = Path("agent.toml"),
+) -> None:
+    """Name the files that an auditor asks about."""
+    from fededauth_agent.config import AgentConfig
+    from fededauth_agent.ledger import files_of
+    from fededauth_protocol.files import read_config
+
+    files = files_of(read_config(config, AgentConfig).state, dataset, ids)
+    for image_id, file in zip(ids, files, strict=True):
+        print(image_id, file)
+
+
+def _show(
+    dossiers: "list[Dossier]", suspect_golden: dict[str, str], report: Path | None, as_json: bool
+) -> None:
+    from msgspec.structs import asdict
+
     if as_json:
-        print_json({"sites": findings})
+        sites = [
+            asdict(one.finding) | given(decision=one.decision, dataset=one.dataset)
+            for one in dossiers
+        ]
+        print_json({"sites": sites, "suspect_golden": suspect_golden})
     else:
-        print_sites(findings)
+        numbers = [str(one.decision) for one in dossiers if one.decision]
+        print_sites([one.finding for one in dossiers], {"Decision": numbers} if numbers else None)
+    if report:
+        from fededauth_authenticator.report import render_report
+        from fededauth_protocol.files import write_atomically
+
+        write_atomically(report, render_report(dossiers, suspect_golden).encode())

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from fededauth.cli.output import Json, print_json, print_sites
+from fededauth.cli.options import FalseFlagRate, Json, Method, given, settings_from
+from fededauth.cli.output import print_json, print_sites
 from fededauth_protocol.errors import InputError, require_extra
 
 if TYPE_CHECKING:
@@ -70,6 +71,8 @@ def simulate(
         typer.Option(help="How updates are combined.  [default: fedavg]"),
     ] = None,
     cohort: Annotated[int | None, typer.Option(help="Sites in each round.")] = None,
+    method: Method = None,
+    false_flag_rate: FalseFlagRate = None,
     config: Annotated[
         Path | None,
         typer.Option(help="A TOML file with [encoder], [policy], [rounds] and [training] tables."),
@@ -78,14 +81,14 @@ def simulate(
     as_json: Json = False,
 ) -> None:
     """Run a whole federation on this machine, over a real broker."""
-    attack_options = _given(
+    attack_options = given(
         name=attack or ("overlay" if trigger else None),
         density=density,
         triggers=trigger or None,
         opacity=opacity,
         shifted=shifted or None,
     )
-    population = _given(
+    population = given(
         agents=agents,
         poisoned=poisoned,
         split=split,
@@ -97,8 +100,11 @@ def simulate(
     if sites and (attack_options or population.keys() - {"poisoned"} or poisoned):
         raise InputError("--sites uses the folders as they are: drop the options that shape sites.")
     scenario = {"data": data, "sites": sites, "seed": seed}
-    round_options = _given(count=rounds, rule=aggregation, cohort=cohort)
-    _run(scenario, population, attack_options, round_options, config, out, broker, as_json)
+    roles = {
+        "rounds": given(count=rounds, rule=aggregation, cohort=cohort),
+        "policy": given(method=method, false_flag_rate=false_flag_rate),
+    }
+    _run(scenario, population, attack_options, roles, config, out, broker, as_json)
 
 
 def demo(
@@ -119,51 +125,37 @@ def demo(
     print("The demo's chips and counterfeit marks are generated, not photos.", file=sys.stderr)
     _run(
         {"data": out / "corpus", "seed": seed, "generated": True},
-        _given(agents=agents, poisoned=poisoned),
-        _given(name=attack or "scratch", density=density),
-        {"count": ROUNDS if rounds is None else rounds},
+        given(agents=agents, poisoned=poisoned),
+        given(name=attack or "scratch", density=density),
+        {"rounds": {"count": ROUNDS if rounds is None else rounds}},
         *(None, out, broker, as_json),
     )
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def _run(
     scenario: dict[str, Any],
     population: dict[str, Any],
     attack: dict[str, Any],
-    rounds: dict[str, Any],
+    roles: dict[str, dict[str, Any]],
     config: Path | None,
     out: Path,
     broker: str | None,
     as_json: bool,
 ) -> None:
     require_extra("all", "A simulation")
-    import msgspec
     from rich import progress
     from rich.console import Console
 
     from fededauth_broker.address import BrokerAddress
-    from fededauth_protocol.files import read_config
     from fededauth_simulation.scenario import Population, RoleSettings, Scenario
 
     if attack:
         population.setdefault(
             "poisoned", max(1, population.get("agents", Population().agents) // 10)
         )
-    roles = msgspec.structs.asdict(read_config(config, RoleSettings) if config else RoleSettings())
-    roles["rounds"] = msgspec.structs.asdict(roles["rounds"]) | rounds
-    try:
-        settings = msgspec.convert(
-            scenario | {"population": population | {"attack": attack}, "roles": roles}, Scenario
-        )
-    except msgspec.ValidationError as error:
-        problem, _, where = str(error).partition(" - at ")
-        key = where.strip("`").rpartition(".")[2].replace("_", "-")
-        option = {"count": "rounds", "rounds": "cohort"}.get(key, key)
-        raise InputError(f"--{option}: {problem}.") from error
+    scenario["population"] = population | {"attack": attack}
+    scenario["roles"] = settings_from(RoleSettings, roles, config)
+    settings = settings_from(Scenario, scenario)
     address = BrokerAddress(url=broker) if broker else None
     from fededauth_simulation.runner import REPORT_FILE, simulate
 

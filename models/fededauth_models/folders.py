@@ -45,6 +45,10 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def subset(self, rows: NDArray[np.intp]) -> "ImageSet":
+        files = tuple(self.files[row] for row in rows)
+        return ImageSet(self.pixels[rows], self.labels[rows], files, self.skipped)
+
     def snapshot(self) -> bytes:
         return pack({"pixels": self.pixels, "labels": self.labels})
 
@@ -54,7 +58,7 @@ class ImageSet:
 
 def read_folder(folder: Path, size: int) -> ImageSet:
     """Every file is either read, or logged and listed as skipped, except system clutter."""
-    labelled, skipped = _list_files(folder)
+    labelled, skipped = list_files(folder)
     rows = []
     for path, label in labelled:
         file = printable(path.relative_to(folder).as_posix())
@@ -105,7 +109,7 @@ def printable(name: str) -> str:
     )
 
 
-def _list_files(folder: Path) -> tuple[list[tuple[Path, int]], list[Skipped]]:
+def list_files(folder: Path) -> tuple[list[tuple[Path, int]], list[Skipped]]:
     labelled: list[tuple[Path, int]] = []
     skipped = []
     entries = entries_of(folder)

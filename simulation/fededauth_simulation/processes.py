@@ -62,6 +62,10 @@ class Processes:
         self.workers.append(Worker(name, process, log))
         return self.workers[-1]
 
+    def stop(self, worker: Worker) -> None:
+        _stop([worker])
+        self.workers.remove(worker)
+
     def watch(
         self,
         progress: Callable[[], int],
@@ -92,13 +96,17 @@ class Processes:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in reversed(self.workers):
-            assert worker.process.stdin
-            worker.process.stdin.close()
-        for worker in self.workers:
-            try:
-                worker.process.wait(_STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                worker.process.kill()
-                worker.process.wait()
-            worker.ended()
+        _stop(self.workers)
+
+
+def _stop(workers: list[Worker]) -> None:
+    for worker in reversed(workers):
+        assert worker.process.stdin
+        worker.process.stdin.close()
+    for worker in workers:
+        try:
+            worker.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            worker.process.kill()
+            worker.process.wait()
+        worker.ended()

@@ -39,6 +39,8 @@ def _suspicion(axes: Axes, ranked: list[SiteSummary]) -> None:
             axes.vlines(ranks, 0, scores, colour, alpha=0.35)
             axes.scatter(ranks, scores, color=colour, marker=marker, label=label)
     axes.axhline(1, color="black", linestyle="--", linewidth=1, label="cut-off")
+    axes.set_yscale("symlog", linthresh=1)
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="Sites, most suspect first", ylabel="Suspicion score", ylim=(0, None))
     axes.legend(frameon=False)
 

@@ -13,13 +13,15 @@ import numpy as np
 from msgspec.structs import replace
 from rich.progress import Progress
 
-from fededauth_authenticator.ledger import read_findings
-from fededauth_authenticator.screen import read_golden
+from fededauth_agent.ledger import is_decided
+from fededauth_authenticator import report as screening_report
+from fededauth_authenticator.ledger import read_findings, read_suspect_golden
+from fededauth_authenticator.reference import read_golden
+from fededauth_authenticator.review import read_dossiers
 from fededauth_broker import server
 from fededauth_broker.address import BrokerAddress
 from fededauth_coordinator import ledger
-from fededauth_coordinator.config import RoundSettings
-from fededauth_coordinator.validation import MIN_PER_CLASS
+from fededauth_coordinator.config import MIN_VALIDATION_PER_CLASS, RoundSettings
 from fededauth_models.folders import ImageSet, entries_of, read_folder, require_both_classes
 from fededauth_models.metrics import measure
 from fededauth_models.runtime import OnnxModel
@@ -41,6 +43,7 @@ log = logging.getLogger(__name__)
 
 SUMMARY_FILE = "summary.json"
 REPORT_FILE = "report.html"
+SCREENING_REPORT_FILE = "screening.html"
 _SETTINGS_FILE = "settings.json"
 _COST_FILE = "cost.json"
 _PATIENCE = 1800.0
@@ -161,7 +164,7 @@ class _Simulation:
         """Returns how many sites got a tag."""
         run = self._run
         config = run.authenticator_config(self._scenario, broker)
-        processes.start("authenticator", "authenticator", [config])
+        authenticator = processes.start("authenticator", "authenticator", [config])
         by_size = sorted(self._sites, key=lambda site: len(site.images))
         configs = [run.agent_config(site, broker, self._threads) for site in by_size]
         for index in range(min(POOL, len(configs))):
@@ -171,10 +174,20 @@ class _Simulation:
         def screened() -> int:
             count = len(read_findings(run.authenticator))
             self._progress.update(bar, completed=count)
-            return count
+            return count + (count == len(configs) and all(map(is_decided, map(run.site, by_size))))
 
-        processes.watch(screened, len(configs), _PATIENCE)
-        return sum(one.verdict == "verified" for one in read_findings(run.authenticator).values())
+        processes.watch(screened, len(configs) + 1, _PATIENCE)
+        processes.stop(authenticator)  # Tags are checked offline, and its memory is wanted.
+        findings = read_findings(run.authenticator).values()
+        for note in dict.fromkeys(note for finding in findings for note in finding.notes):
+            self._note(note)
+        dossiers, suspects = (
+            read_dossiers(run.authenticator),
+            read_suspect_golden(run.authenticator),
+        )
+        page = screening_report.render_report(dossiers, suspects)
+        write_atomically(run.path / SCREENING_REPORT_FILE, page.encode())
+        return sum(finding.verdict == "verified" for finding in findings)
 
     def _fit_rounds(self, tagged: int) -> RoundSettings | None:
         """Wait for every tagged site, so that a seed always gives the same cohorts."""
@@ -218,8 +231,9 @@ def _draw_corpus(scenario: Scenario, progress: Progress) -> None:
 def _read_inputs(scenario: Scenario) -> tuple[list[Site], ImageSet, str]:
     """Everything is read here first, so that bad input is named before anything starts."""
     entries_of(scenario.data)
-    folders = [read_golden(scenario.data / "golden", DEFAULT_IMAGE_SIZE)]
-    for name, least in (("validation", MIN_PER_CLASS), ("test", 1)):
+    rate = scenario.roles.policy.false_flag_rate
+    folders = [read_golden(scenario.data / "golden", DEFAULT_IMAGE_SIZE, rate)]
+    for name, least in (("validation", MIN_VALIDATION_PER_CLASS), ("test", 1)):
         folders.append(read_folder(scenario.data / name, DEFAULT_IMAGE_SIZE))
         require_both_classes(folders[-1], scenario.data / name, least)
     sites = make_sites(scenario, DEFAULT_IMAGE_SIZE)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from fededauth_authenticator.published import Figures
+from fededauth_authenticator.findings import Figures
 from fededauth_protocol.names import Digest
 from fededauth_protocol.release import Metrics
 from fededauth_protocol.tags import Verdict

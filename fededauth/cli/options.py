@@ -1,0 +1,45 @@
+"""Options that several commands share, and how options become settings."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
+
+from fededauth_protocol.errors import InputError
+
+T = TypeVar("T")
+
+Config = Annotated[Path, typer.Option("--config", "-c", help="The role's TOML file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Method = Annotated[
+    Literal["detectors", "published"] | None,
+    typer.Option(help="The screen: ours, or the paper's score.  [default: detectors]"),
+]
+FalseFlagRate = Annotated[
+    float | None,
+    typer.Option(help="The share of honest sites that may be flagged.  [default: 0.01]"),
+]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def settings_from(kind: type[T], options: dict[str, Any], config: Path | None = None) -> T:
+    """With a config file, `options` are tables whose keys replace the file's."""
+    import msgspec
+
+    from fededauth_protocol.files import read_config
+
+    if config:
+        tables = msgspec.structs.asdict(read_config(config, kind))  # type: ignore[arg-type]
+        options = tables | {
+            name: msgspec.structs.asdict(tables[name]) | table for name, table in options.items()
+        }
+    try:
+        return msgspec.convert(options, kind)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at ")
+        key = where.strip("`").rpartition(".")[2].replace("_", "-")
+        option = {"count": "rounds", "rounds": "cohort"}.get(key, key)
+        raise InputError(f"--{option}: {problem}.") from error
