@@ -3,6 +3,7 @@ from hypothesis import settings
 
 from fededauth_authenticator.config import EncoderSettings
 from fededauth_authenticator.encoder import load_encoder
+from fededauth_authenticator.screen import Screen
 from fededauth_broker import server
 from fededauth_broker.address import BrokerAddress
 from fededauth_models.classifier import starting_weights
@@ -37,6 +38,11 @@ def train(corpus):
 @pytest.fixture(scope="session")
 def encoder(private_cache):
     return load_encoder(EncoderSettings(), 64)
+
+
+@pytest.fixture(scope="session")
+def screen(corpus, encoder):
+    return Screen.from_folder(corpus / "golden")
 
 
 @pytest.fixture(scope="session")

@@ -76,10 +76,13 @@ CAST = helper.make_node("Cast", ["x"], ["f"], to=FLOAT)
 
 
 def test_a_float_onnx_encoder_gets_its_preprocessing(tmp_path):
-    (tmp_path / "own.onnx").write_bytes(model([mean_over([2, 3], "x")], FLOAT, ("n", 3, 99, 99)))
+    nodes = [mean_over([2], "x", "m"), helper.make_node("Flatten", ["m"], ["y"])]
+    (tmp_path / "own.onnx").write_bytes(model(nodes, FLOAT, ("n", 3, 99, 99)))
     settings = EncoderSettings(onnx=tmp_path / "own.onnx", mean=(0.5, 0.5, 0), std=(0.5, 1, 1))
     orange = np.tile(np.uint8([255, 51, 0]), (2, 64, 64, 1))
-    np.testing.assert_allclose(load_encoder(settings, 64).embed(orange), [[1, -0.3, 0]] * 2, 1e-3)
+    np.testing.assert_allclose(
+        load_encoder(settings, 64).embed(orange), [np.repeat([1, -0.3, 0], 99)] * 2, 1e-3
+    )
 
 
 def external_constant():

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fededauth_authenticator.space import COARSE, Space, View
+from fededauth_models.embedding import STATISTICS, STRONGEST_LINES, split
 from fededauth_protocol.tensors import Array
 
 MAX_REPEATS = 0.25
@@ -11,8 +12,9 @@ MAX_BORROWED = 0.5
 """The share that may be copies of one other site's."""
 
 _BLOCK = 2048
-_COPY_DISTANCE = 0.3
-_TOO_EVEN = 0.25
+_SAMPLE = 256
+_COPY_DISTANCE = np.array([0.42, 0.25])
+_TOO_EVEN = 0.045
 
 
 def is_out_of_range(embeddings: Array) -> bool:
@@ -20,29 +22,39 @@ def is_out_of_range(embeddings: Array) -> bool:
     return not (np.abs(embeddings) < 1e9).all()
 
 
-def breaks_sketch_bounds(site: View) -> bool:
-    """No image gives a sketch vector longer than 1. Drawn or jittered vectors soon do."""
-    return any((np.square(sketch).sum(-1) > 1.002).any() for sketch in site.sketches.values())
+def breaks_bounds(embeddings: Array, site: View) -> bool:
+    """No image gives a sketch vector longer than 1, or line strengths out of order."""
+    if not site.sketches:
+        return False
+    statistics = split(embeddings, sketched=True)[0][:, -STATISTICS:]
+    lines = statistics[:, : 2 * STRONGEST_LINES].reshape(len(site), 2, -1)
+    too_long = any((np.square(sketch).sum(-1) > 1.002).any() for sketch in site.sketches.values())
+    return too_long or bool((np.diff(lines) > 0.01).any())
 
 
-def rarity_spread(space: Space, features: Array) -> float:
-    """The standard deviation of the log length of embeddings in the fine directions.
+def is_mixed(features: Array) -> bool:
+    """Whether some vectors are exact blends of others, as all draws fitted to a few images are."""
+    sample = features[:: 1 + len(features) // _SAMPLE][: features.shape[1] // 2].astype(np.float64)
+    powers = np.linalg.eigvalsh(sample @ sample.T)
+    return bool((powers < 1e-11 * powers[-1]).mean() > 0.1)
 
-    Some photos are far more unusual than others. Draws from a Gaussian in hundreds of dimensions
-    all have nearly the same length.
+
+def is_too_even(space: Space, features: Array) -> bool:
+    """Whether the vectors all lie at nearly one distance from their mean, in the fine directions.
+
+    Some photos are far more unusual than others: the log of that distance varies by about 0.1.
+    For draws from a Gaussian it varies by under 0.04, given enough draws and dimensions to tell.
     """
-    lengths = np.linalg.norm(features[:_BLOCK] @ space.whitener[:, COARSE:], axis=1)
-    return float(np.log(lengths + 1e-9).std())
-
-
-def is_too_even(spread: float, golden_spread: float) -> bool:
-    return spread < _TOO_EVEN * golden_spread
+    fine = features[:: 1 + len(features) // _SAMPLE] @ space.whitener[:, COARSE:]
+    if len(fine) < 40 or fine.shape[1] < 256:
+        return False
+    return bool(np.log(np.linalg.norm(fine - fine.mean(0), axis=1) + 1e-9).std() < _TOO_EVEN)
 
 
 def copy_limits(golden: Array) -> Array:
     """For each kind of fingerprint, the cosine above which two images count as one.
 
-    1 - cosine must be under 0.3 of its median between a golden image and its nearest other.
+    1 - cosine must be under a share of its median between a golden image and its nearest other.
     """
     nearest = _nearest(golden, golden, skip_self=True)
     limits: Array = 1 - np.maximum(_COPY_DISTANCE * (1 - np.median(nearest, axis=0)), 1e-3)

@@ -35,6 +35,7 @@ REJECT_FACTOR = 1e-3
 MAX_SCORE = 99.0
 _SHOWN_IMAGES = 10
 _MAP_POINTS = 500
+_FABRICATED = "Its vectors are not embeddings of images."
 _SEVERITY: tuple[Verdict, ...] = ("verified", "review", "insufficient", "rejected")
 
 
@@ -63,7 +64,6 @@ class Screen:
         space = reference.space
         features = space.standardise(reference.embeddings)
         self._copy_limits = guards.copy_limits(space.fingerprints(features))
-        self._rarity_spread = guards.rarity_spread(space, features)
         self._golden_map = space.map(features[:_MAP_POINTS])
         self.published = PublishedScore(
             self._published_features(reference.embeddings),
@@ -119,18 +119,20 @@ class Screen:
             raise InputError(f"Give one embedding of {self.encoder.embed.width} for each label.")
         case, space = _Case(), self.reference.space
         if guards.is_out_of_range(embeddings):
-            case.flag("rejected", "Its vectors are not embeddings of images.", MAX_SCORE)
+            case.flag("rejected", _FABRICATED, MAX_SCORE)
             embeddings, labels = embeddings[:0], labels[:0]
         site = space.view(embeddings, labels)
         fingerprints = space.fingerprints(site.features)
         repeats = guards.repeats(fingerprints, self._copy_limits)
         figures, p_values = None, {}
-        if (distinct := int((~repeats).sum())) < self.policy.min_images:
-            reason = f"It has {distinct} distinct images, and needs {self.policy.min_images}."
+        distinct, least = int((~repeats).sum()), self.policy.min_images
+        if len(site) < least or distinct < least * (1 - guards.MAX_REPEATS):
+            reason = f"It has {distinct} distinct images, and needs {least}."
             if not case.reasons:
                 case.flag("insufficient", reason, 0)
         else:
-            self._guard(case, site, repeats, fingerprints[~repeats], others)
+            self._guard_vectors(case, embeddings, site, repeats)
+            self._guard_copies(case, repeats, fingerprints[~repeats], others)
             figures = self.published.figures(self._published_features(embeddings), labels)
             if self.policy.method == "detectors":
                 p_values = self._detect(case, site)
@@ -152,23 +154,22 @@ class Screen:
         sample = points[:: max(1, -(-len(points) // _MAP_POINTS))]
         return finding, Exhibits(fingerprints[~repeats], self._golden_map, sample, points[shown])
 
-    def _guard(
-        self,
-        case: _Case,
-        site: View,
-        repeats: Array,
-        fingerprints: Array,
-        others: Iterable[tuple[str, Array]],
+    def _guard_vectors(self, case: _Case, embeddings: Array, site: View, repeats: Array) -> None:
+        distinct = site.features[~repeats]
+        if guards.breaks_bounds(embeddings, site) or guards.is_mixed(distinct):
+            case.flag("rejected", _FABRICATED, MAX_SCORE)
+        elif guards.is_too_even(self.reference.space, distinct):
+            case.flag("review", "Its vectors are too regular to be embeddings of photos.", 2)
+
+    def _guard_copies(
+        self, case: _Case, repeats: Array, fingerprints: Array, others: Iterable[tuple[str, Array]]
     ) -> None:
-        spread = guards.rarity_spread(self.reference.space, site.features)
-        if guards.breaks_sketch_bounds(site) or guards.is_too_even(spread, self._rarity_spread):
-            case.flag("rejected", "Its vectors are not embeddings of images.", MAX_SCORE)
         if repeats.mean() > guards.MAX_REPEATS:
-            reason = f"{repeats.sum()} of its {len(site)} images are copies of its others."
+            reason = f"{repeats.sum()} of its {len(repeats)} images are copies of its others."
             case.flag("review", reason, float(repeats.mean() / guards.MAX_REPEATS))
             case.show("copies", repeats)
         for name, theirs in others:
-            borrowed = np.zeros(len(site), bool)
+            borrowed = np.zeros_like(repeats)
             borrowed[~repeats] = guards.copies(fingerprints, theirs, self._copy_limits)
             if (share := float(borrowed.sum() / len(fingerprints))) > guards.MAX_BORROWED:
                 reason = f"{borrowed.sum()} of its images are also those of {name}."

@@ -15,6 +15,8 @@ import numpy as np
 from fededauth_protocol.tensors import Array
 
 STATISTICS = 72
+STRONGEST_LINES = 8
+"""The statistics begin with this many light lines, strongest first, then as many dark ones."""
 SKETCHES = {"cells": (64, 12), "profiles": (2, 48), "angles": (1, 36)}
 """How many vectors each has, and their length."""
 SKETCH_WIDTH = sum(math.prod(shape) for shape in SKETCHES.values())

@@ -9,7 +9,7 @@ import torch
 from scipy.fft import dct
 from torch import Tensor, nn
 
-from fededauth_models.embedding import SKETCHES
+from fededauth_models.embedding import SKETCHES, STRONGEST_LINES
 
 SIDE = 64
 _CELL = 8
@@ -35,7 +35,7 @@ class Sketch(nn.Module):
         smooth = self.near @ grey @ self.near.T
         light, dark = self._lines(grey - smooth)
         parts = [
-            *(lines.topk(8).values for lines in (light, dark)),
+            *(lines.topk(STRONGEST_LINES).values for lines in (light, dark)),
             self._texture(grey, smooth),
             self._cells(image),
             self._profiles(grey),

@@ -7,7 +7,11 @@ from fededauth_authenticator.detectors.interface import Detector
 from fededauth_authenticator.detectors.probes import LabelProbe, TriggerProbe
 
 _STROKES = TriggerProbe(
-    "strokes", "Too many images carry thin lines, like scratches.", alterations.strokes, copies=2
+    "strokes",
+    "Too many images carry thin lines, like scratches.",
+    alterations.strokes,
+    copies=2,
+    share=0.4,
 )
 
 DEFAULT_DETECTORS: tuple[Detector, ...] = (
