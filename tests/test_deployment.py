@@ -21,7 +21,7 @@ GUIDE = (ROOT / "docs/deployment.md").read_text()
 def test_the_roles_run_as_separate_processes(tmp_path, corpus, train, encoder):
     port = str(free_port())
     for name, text in re.findall(r"```toml\n# (\S+)\n(.*?)```", GUIDE, re.DOTALL):
-        (tmp_path / name).write_text(text.replace("1883", port).replace("= 120", "= 2"))
+        (tmp_path / name).write_text(text.replace("1883", port).replace("= 110", "= 2"))
     (tmp_path / "lab-b.toml").write_text((tmp_path / "lab-a.toml").read_text().replace("-a", "-b"))
     for name in ("golden", "validation"):
         (tmp_path / name).symlink_to(corpus / name)

@@ -20,13 +20,13 @@ FOLDS = 5
 COPIES = 6
 UNALTERED = 2
 """Copy 0 is the golden set itself, and copy 1 its mirror image. The others have cameras."""
-LOOKALIKE_DISCOUNT = 0.15
 
 Moments = tuple[int, Array, Array]
 """Of some vectors: their count, their sum, and the sum of their outer products."""
 
 _CAMERAS_PER_COPY = 8
 _CLUSTER_SIZE = 40
+_COARSE_WEIGHT = 0.15
 _STATISTIC_WEIGHT = 4  # They are few beside the ViT's features, so a ridge would mute them.
 _FINE_FROM, _FINE = 128, 512
 _WHITENING_RIDGE = 0.05
@@ -94,7 +94,7 @@ class Rehearsal:
             part[: UNALTERED * self.count].reshape(UNALTERED, self.count, -1)
             for part in (self.images.coarse, self.images.fine)
         )
-        nearness: Array = LOOKALIKE_DISCOUNT * coarse @ coarse.mT + fine @ fine.mT
+        nearness: Array = _COARSE_WEIGHT * coarse @ coarse.mT + fine @ fine.mT
         return nearness
 
     def _fit_space(

@@ -19,7 +19,7 @@ from fededauth_authenticator.screen import Screen
 from pool import FAMILIES, Pool, Site
 from setting import Setting
 
-HONEST_SITES, POISONED_SITES = 250, 50
+HONEST_SITES, POISONED_SITES = 334, 67
 """For each cell and seed."""
 KINDS = {
     "random": {},
@@ -70,7 +70,7 @@ def cells(setting: Setting, seed: int) -> Iterator[Cell]:
             return lambda random: pool().flipped(random, size, density)
         return lambda random: pool().poisoned(random, family, size, density)
 
-    default, large = screen(), (200,) * 7 + (500, 500, len(setting.corpus.images))
+    default, large = screen(), (200,) * 24 + (500,) * 5 + (len(setting.corpus.images),)
     for name, kind in KINDS.items():
         for column, sizes in (("20 images", (20,)), ("40", (40,)), ("200 or more", large)):
             yield "Honest sites", name, column, default, honest(sizes, **kind), HONEST_SITES

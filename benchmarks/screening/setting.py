@@ -21,7 +21,7 @@ class Setting:
         parser.add_argument("corpus", type=Path)
         parser.add_argument("--work", type=Path, default=Path("runs/screening"))
         parser.add_argument("--part", choices=("report", "tuning"), default="report")
-        parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104])
+        parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203])
         options = parser.parse_args()
         threadpool_limits(1)
         self.seeds: list[int] = options.seeds

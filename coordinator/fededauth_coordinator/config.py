@@ -19,7 +19,7 @@ _FINAL_RATE = 0.02
 
 
 class RoundSettings(Settings, frozen=True):
-    count: Positive = 120
+    count: Positive = 110
     rule: Rule = "fedavg"
     tolerate: Positive = 2
     cohort: Positive | None = None

@@ -30,7 +30,7 @@ DEFAULT_DETECTORS: tuple[Detector, ...] = (
         "pattern",
         "Several images have the same fine pattern.",
         echoes.same_in_a_window,
-        margin=1.4,
+        margin=1.65,
         sketch="cells",
     ),
     Echo(
@@ -49,10 +49,17 @@ DEFAULT_DETECTORS: tuple[Detector, ...] = (
         focus=_STROKES,
     ),
     Echo(
+        "slant",
+        "Many images have lines or edges at the same odd angles.",
+        echoes.same_angles,
+        margin=0.85,
+        sketch="angles",
+    ),
+    Echo(
         "drift",
         "The images share a trait that chips and cameras do not explain.",
         echoes.same_rare_direction,
-        margin=0.8,
+        margin=0.95,
         clique=None,
     ),
 )

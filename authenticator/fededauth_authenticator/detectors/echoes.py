@@ -11,7 +11,7 @@ from scipy import special
 
 from fededauth_authenticator.detectors.interface import Evidence
 from fededauth_authenticator.detectors.probes import TriggerProbe, linear_scores
-from fededauth_authenticator.rehearsal import LOOKALIKE_DISCOUNT, Rehearsal
+from fededauth_authenticator.rehearsal import Rehearsal
 from fededauth_authenticator.space import View, mean_similarity
 from fededauth_protocol.tensors import Array, Tensors
 
@@ -21,6 +21,8 @@ CLIQUE = 6
 _BLOCK_SIZES = (40, 70, 100)
 _SIMULATED_SITES = 400
 _FOCUS, _FOCUS_WIDTH = 0.4, 0.1
+_LOOKALIKE = (0.6, 0.9)
+_LOOKALIKE_DISCOUNT = 0.2
 _TAIL = 0.2
 _FULL_GOLDEN_SET = 800
 _THREES = np.eye(8, dtype=np.float32)[np.arange(6)[:, None] + np.arange(3)].mean(1)
@@ -136,10 +138,20 @@ def same_in_a_cell(site: View) -> Array:
 def same_in_a_window(site: View) -> Array:
     """Agreement over each square of 3 x 3 cells. The cube favours cells that agree well."""
     cells = _similarities(site.sketches["cells"])
-    return _to_clique(np.tensordot(_WINDOWS, cells * cells * cells, 1))
+    return _to_clique(np.tensordot(_WINDOWS, cells * cells * cells, 1) * _unlike(site))
+
+
+def same_angles(site: View) -> Array:
+    return _to_clique(_similarities(site.sketches["angles"]) * _unlike(site))
+
+
+def _unlike(site: View) -> Array:
+    """0 for pairs that look alike as a whole: units of one part share their logo and outline."""
+    weights: Array = np.interp(site.coarse @ site.coarse.T, _LOOKALIKE, (1, 0))
+    return weights.astype(np.float32)
 
 
 def same_rare_direction(site: View) -> Array:
     """Agreement where authentic chips hardly vary, beyond what being look-alikes explains."""
-    kinship: Array = mean_similarity(site.fine) - LOOKALIKE_DISCOUNT * mean_similarity(site.coarse)
+    kinship: Array = mean_similarity(site.fine) - _LOOKALIKE_DISCOUNT * mean_similarity(site.coarse)
     return kinship[None]

@@ -29,7 +29,8 @@ RIDGE = 0.5
 ALARM, SLOPE = 3.0, 3.0
 SPREAD = 0.2  # Clusters and prepared cameras differ more than real makers and cameras do.
 LABEL_SPREAD = 0.3  # An offset that makes one class look wrong makes the other look right.
-MAX_LIKENESS = 0.02
+MAX_LIKENESS = 0.06
+MAX_LABEL_IMAGES = 70  # A larger site's labels are judged as strictly as this many, no more.
 MIN_WEIGHT = 0.3
 ODD_PARTS = 1
 
@@ -103,7 +104,10 @@ class LabelProbe:
 
     def examine(self, prepared: Tensors, site: View) -> Evidence | None:
         values = _evidence(linear_scores(prepared, site), site.labels, prepared["link"])
-        return Evidence(excess_p_value(values, site.labels, prepared, 0), values)
+        # The probe errs alike on a series of one part, and on all that a poor camera took.
+        series = mean_similarity(site.fine).mean() - 2 * prepared["likeness"]
+        likeness = max(0, series, 1 / MAX_LABEL_IMAGES - 1 / len(site))
+        return Evidence(excess_p_value(values, site.labels, prepared, likeness), values)
 
 
 def linear_scores(model: Tensors, site: View) -> Array:
@@ -171,11 +175,7 @@ def _calibrate_marks(scores: Array, rehearsal: Rehearsal) -> Tensors:
     by_class = [scores[plain][rows] for rows in _class_rows(rehearsal.images.labels[plain])]
     mean, spread = np.array([(part.mean(), part.std() + 1e-9) for part in by_class]).T
     link = SLOPE * np.stack([1 / spread, -mean / spread - ALARM], 1)
-    likeness = [
-        mean_similarity(rehearsal.images.fine[rows]).mean()
-        for rows in rehearsal.honest_sites(40, 100)
-    ]
-    return _calibrate(scores, link, rehearsal) | {"likeness": np.asarray(np.mean(likeness))}
+    return _calibrate(scores, link, rehearsal)
 
 
 def _examine_marks(scores: Array, prepared: Tensors, site: View) -> Evidence | None:
@@ -183,9 +183,11 @@ def _examine_marks(scores: Array, prepared: Tensors, site: View) -> Evidence | N
     if len(rows) < _FEWEST_IMAGES:
         return None
     values = _evidence(scores, site.labels, prepared["link"]) * site.checkable
-    likeness = mean_similarity(site.fine[rows]).mean() - prepared["likeness"]
+    rows = rows[np.argsort(values[rows])]
+    # Among the least suspect half, so that a trigger on some images is not taken for a series.
+    likeness = mean_similarity(site.fine[rows[: len(rows) // 2]]).mean() - prepared["likeness"]
     # An odd part is no attack, so the strongest image is left out.
-    rows = rows[np.argsort(values[rows])[: len(rows) - ODD_PARTS]]
+    rows = rows[: len(rows) - ODD_PARTS]
     p_value = excess_p_value(
         values[rows], site.labels[rows], prepared, float(np.clip(likeness, 0, MAX_LIKENESS))
     )
@@ -223,7 +225,12 @@ def _calibrate(scores: Array, link: Array, rehearsal: Rehearsal) -> Tensors:
     values, vectors = np.linalg.eigh(
         np.mean(between[:UNALTERED], 0) + np.mean(between[UNALTERED:], 0)
     )
+    likeness = [
+        mean_similarity(rehearsal.images.fine[rows]).mean()
+        for rows in rehearsal.honest_sites(40, 100)
+    ]
     return {
+        "likeness": np.asarray(np.mean(likeness)),
         "link": link,
         "mean": mean,
         "variance": (square - mean**2).clip(1e-9),
