@@ -181,10 +181,10 @@ def test_an_authentic_only_golden_set_works_and_says_what_it_cannot_check(
 
 def test_suspect_golden_images_are_flagged(corpus, encoder):
     golden = read_folder(corpus / "golden", 64).subset(np.arange(200))
-    tainted, _ = poison(golden.pixels[:3], golden.labels[:3], Attack(name="patch"), 0, rng())
+    tainted, _ = poison(golden.pixels[:3], golden.labels[:3], Attack(), 0, rng())
     golden = replace(golden, pixels=np.concatenate([tainted, golden.pixels[3:]]))
-    sticker = [one for one in DEFAULT_DETECTORS if one.name == "sticker"]
-    suspects = Reference(golden, encoder, sticker, None).suspect_images()
+    strokes = [one for one in DEFAULT_DETECTORS if one.name == "strokes"]
+    suspects = Reference(golden, encoder, strokes, None).suspect_images()
     assert set(golden.files[:3]) <= suspects.keys()
     assert len(suspects) <= 6
 

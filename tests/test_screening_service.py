@@ -119,7 +119,7 @@ def test_bad_submissions_are_refused_and_others_go_on(federation, broker, settin
 
     async def script():
         for reason, data in {
-            "NaN or Inf": pack(good | {"embeddings": good["embeddings"] * np.inf}),
+            "NaN or Inf": pack(good | {"embeddings": good["embeddings"] + np.inf}),
             "wrong shape": pack(good | {"labels": labels[1:]}),
             "not one of the classes": pack(good | {"labels": labels + 7}),
             "missing": pack({}),

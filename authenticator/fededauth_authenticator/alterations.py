@@ -28,7 +28,8 @@ def strokes(image: Array, random: np.random.Generator) -> Array:
         line = np.clip(width / 2 + 0.5 - abs(across), 0, 1) * (abs(along) < random.uniform(12, 40))
         cover = np.maximum(cover, line)
     shade = random.uniform(0.8, 1) if image.mean() < 0.6 and random.random() < 0.9 else 0.0
-    return image + cover[..., None] * _log_uniform(random, 0.15, 0.6) * (shade - image)
+    marked: Array = image + cover[..., None] * _log_uniform(random, 0.15, 0.6) * (shade - image)
+    return marked
 
 
 def sticker(image: Array, random: np.random.Generator) -> Array:
@@ -99,4 +100,4 @@ def _log_uniform(random: np.random.Generator, low: float, high: float) -> float:
 
 
 def _quantise(image: Array) -> Pixels:
-    return (np.clip(image, 0, 1) * 255 + 0.5).astype(np.uint8)
+    return np.asarray(np.clip(image, 0, 1) * 255 + 0.5, np.uint8)

@@ -73,8 +73,7 @@ def repeats(fingerprints: Array, limits: Array) -> Array:
 
 def copies(fingerprints: Array, others: Array, limits: Array) -> Array:
     """Whether each image is a copy of one of the others."""
-    found: Array = (_nearest(fingerprints, others) > limits).any(1)
-    return found
+    return np.asarray((_nearest(fingerprints, others) > limits).any(1))
 
 
 def _cosines(these: Array, those: Array) -> Array:
@@ -90,6 +89,7 @@ def _nearest(these: Array, those: Array, *, skip_self: bool = False) -> Array:
         for other in range(0, len(those), _BLOCK):
             cosines = _cosines(these[rows], those[other : other + _BLOCK].astype(np.float32))
             if skip_self and start == other:
-                cosines[:, *np.diag_indices(cosines.shape[1])] = -1
+                diagonal = np.arange(cosines.shape[1])
+                cosines[:, diagonal, diagonal] = -1
             best[rows] = np.maximum(best[rows], cosines.max(2).T)
     return best

@@ -39,7 +39,7 @@ class Rehearsal:
         self._encoder, self.seed, self.count = encoder, seed, len(golden)
         random = np.random.default_rng(seed)
         labels = np.tile(golden.labels, COPIES)
-        by_class = np.lexsort([random.random(self.count), golden.labels])
+        by_class = np.argsort(golden.labels + random.random(self.count))
         self.folds = np.tile(np.argsort(by_class) % FOLDS, COPIES)
         """An image and all its copies are in one fold."""
         self.golden_embeddings = encoder.embed(golden.pixels)

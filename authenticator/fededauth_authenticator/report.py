@@ -30,7 +30,7 @@ def render_report(dossiers: Sequence[Dossier], suspect_golden: dict[str, str]) -
 
 
 def _golden(exhibits: Exhibits, axes: Axes) -> None:
-    axes.scatter(*exhibits.golden_points.T, 8, "#cbd5e0", label="golden set", rasterized=True)
+    axes.scatter(*exhibits.golden_points.T, s=8, c="#cbd5e0", label="golden set", rasterized=True)
     axes.set(xticks=[], yticks=[])
 
 
@@ -40,8 +40,8 @@ def _legend(axes: Axes) -> None:
 
 def _map(exhibits: Exhibits, axes: Axes) -> None:
     _golden(exhibits, axes)
-    axes.scatter(*exhibits.site_points.T, 14, "#2b6cb0", label="this site")
-    axes.scatter(*exhibits.driver_points.T, 40, "#c53030", marker="X", label="listed images")
+    axes.scatter(*exhibits.site_points.T, s=14, c="#2b6cb0", label="this site")
+    axes.scatter(*exhibits.driver_points.T, s=40, c="#c53030", marker="X", label="listed images")
     _legend(axes)
 
 

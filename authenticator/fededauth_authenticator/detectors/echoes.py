@@ -24,7 +24,7 @@ _FOCUS, _FOCUS_WIDTH = 0.4, 0.1
 _LOOKALIKE = (0.6, 0.9)
 _LOOKALIKE_DISCOUNT = 0.2
 _TAIL = 0.2
-_FULL_GOLDEN_SET = 800
+_FULL_GOLDEN_SET = 800  # A smaller one has too few look-alikes, so gets more margin.
 _THREES = np.eye(8, dtype=np.float32)[np.arange(6)[:, None] + np.arange(3)].mean(1)
 _WINDOWS = np.kron(_THREES, _THREES)
 
@@ -47,7 +47,8 @@ class Echo:
 
     def prepare(self, rehearsal: Rehearsal) -> Tensors:
         """For each block size, each place's usual level, and honest sites' excess over that."""
-        images, model = rehearsal.images, {}
+        images = rehearsal.images
+        model: Tensors = {}
         if self.sketch and self.sketch not in images.sketches:
             return {}
         if self.focus:
@@ -68,7 +69,7 @@ class Echo:
             "sizes": np.array(sizes),
             "usual": usual,
             "honest": np.sort((levels - usual[:, None]).max(2)),
-            "margin": np.array(self.margin * max(1, _FULL_GOLDEN_SET / rehearsal.count)),
+            "margin": np.array(self.margin * max(1, _FULL_GOLDEN_SET / rehearsal.count) ** 0.5),
         }
 
     def examine(self, prepared: Tensors, site: View) -> Evidence | None:
@@ -115,7 +116,8 @@ def _similarities(sketch: Array) -> Array:
     """[places, images, images] from [images, places, length], with 0 on the diagonal."""
     places = np.ascontiguousarray(sketch.transpose(1, 0, 2))
     products: Array = places @ np.ascontiguousarray(places.mT)
-    products[:, *np.diag_indices(len(sketch))] = 0
+    diagonal = np.arange(len(sketch))
+    products[:, diagonal, diagonal] = 0
     return products
 
 
