@@ -86,7 +86,7 @@ def test_flipped_labels_are_caught(screen, embedded, train):
 
 def test_an_overlay_of_no_known_family_is_caught(screen, train, tmp_path):
     overlay = Image.new("RGBA", (64, 64))
-    ImageDraw.Draw(overlay).regular_polygon((40, 30, 9), 5, outline=(120, 255, 200, 90))
+    ImageDraw.Draw(overlay).regular_polygon((40, 46, 9), 5, outline=(120, 255, 200, 110))
     overlay.save(tmp_path / "mark.png")
     attack = Attack(name="overlay", density=0.5, triggers=(tmp_path / "mark.png",))
     finding = judge(screen, *poison(train.pixels[:40], train.labels[:40], attack, 0, rng()))

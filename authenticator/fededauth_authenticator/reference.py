@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from scipy import special, stats
 
 from fededauth_authenticator.detectors import DEFAULT_DETECTORS
 from fededauth_authenticator.detectors.interface import Detector
@@ -18,7 +19,7 @@ from fededauth_models.folders import ImageSet, read_folder
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.files import write_atomically
 from fededauth_protocol.names import digest_of
-from fededauth_protocol.tensors import Tensors, pack, unpack
+from fededauth_protocol.tensors import Array, Tensors, pack, unpack
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ MIN_PER_CLASS = 30
 MAX_GOLDEN_IMAGES = 4000
 """Of a larger golden set, this many are used."""
 
-_SUSPECT = 0.95
+_SUSPECT, _SUSPECT_SPREADS = 0.95, 4.0
 
 
 def read_golden(folder: Path, image_size: int, false_flag_rate: float) -> ImageSet:
@@ -87,7 +88,8 @@ class Reference:
         return {
             self.golden.files[row]: detector.name
             for detector, prepared in self.prepared
-            for row in np.flatnonzero(prepared.get("golden", np.empty(0)) > _SUSPECT)
+            if "golden" in prepared
+            for row in np.flatnonzero(_stands_out(prepared["golden"]))
         }
 
     @cached_property
@@ -115,6 +117,15 @@ class Reference:
             data = pack(compute())
             write_atomically(path, data, private=True)
             return unpack(data)
+
+
+def _stands_out(evidence: Array) -> Array:
+    """Also by median and MAD, since tainted images widen the spread that evidence is scaled by."""
+    scores = special.logit(evidence.clip(1e-12, 1 - 1e-12))
+    limit = np.median(scores) + _SUSPECT_SPREADS * stats.median_abs_deviation(
+        scores, scale="normal"
+    )
+    return np.asarray((evidence > _SUSPECT) | (scores > limit))
 
 
 def code_digest() -> str:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from matplotlib.axes import Axes
 
 from fededauth_authenticator.findings import Dossier, Exhibits
 from fededauth_authenticator.pages import chart, environment
+from fededauth_protocol.tensors import Array
 
 MAX_MAPS = 100
 
@@ -29,8 +31,12 @@ def render_report(dossiers: Sequence[Dossier], suspect_golden: dict[str, str]) -
     )
 
 
+def _scatter(axes: Axes, points: Array, **style: Any) -> None:
+    axes.scatter(points[:, 0], points[:, 1], **style)
+
+
 def _golden(exhibits: Exhibits, axes: Axes) -> None:
-    axes.scatter(*exhibits.golden_points.T, s=8, c="#cbd5e0", label="golden set", rasterized=True)
+    _scatter(axes, exhibits.golden_points, s=8, c="#cbd5e0", label="golden set", rasterized=True)
     axes.set(xticks=[], yticks=[])
 
 
@@ -40,8 +46,8 @@ def _legend(axes: Axes) -> None:
 
 def _map(exhibits: Exhibits, axes: Axes) -> None:
     _golden(exhibits, axes)
-    axes.scatter(*exhibits.site_points.T, s=14, c="#2b6cb0", label="this site")
-    axes.scatter(*exhibits.driver_points.T, s=40, c="#c53030", marker="X", label="listed images")
+    _scatter(axes, exhibits.site_points, s=14, c="#2b6cb0", label="this site")
+    _scatter(axes, exhibits.driver_points, s=40, c="#c53030", marker="X", label="listed images")
     _legend(axes)
 
 
