@@ -27,6 +27,7 @@ def test_paths_are_relative_to_the_file(tmp_path, saved):
         (('threads = "2"\n' + AGENT).encode(), "threads"),
         (AGENT.replace("/photos", "C:\\new\\bench").encode(), "single quotes"),
         (AGENT.replace('"state"', "state").encode(), "line 1"),
+        (AGENT.replace("= ", "=\xa0").encode(), r"state =\\xa0"),
         (AGENT.encode("utf-16"), "Save it as UTF-8"),
         (b"a = " + b"[" * 100_000, "recursion"),
     ],

@@ -24,6 +24,8 @@ from fededauth_protocol.tensors import Array, Tensors, pack, unpack
 log = logging.getLogger(__name__)
 
 MIN_PER_CLASS = 30
+MIN_GOLDEN_IMAGES = 200
+"""With 100, real labs are flagged at several times the rate, whatever that is set to."""
 MAX_GOLDEN_IMAGES = 4000
 """Of a larger golden set, this many are used."""
 
@@ -48,7 +50,7 @@ def read_golden(folder: Path, image_size: int, false_flag_rate: float) -> ImageS
     if len(golden) < needed:
         raise InputError(
             f"The golden set {folder} has {len(golden)} usable images. A false-flag rate of "
-            f"{false_flag_rate:g} needs at least {needed}: add images, or accept a higher rate."
+            f"{false_flag_rate:g} needs at least {needed}."
         )
     if authentic < MIN_PER_CLASS:
         raise InputError(
@@ -59,7 +61,7 @@ def read_golden(folder: Path, image_size: int, false_flag_rate: float) -> ImageS
 
 def golden_size_needed(false_flag_rate: float) -> int:
     """Two images' worth of the tail, at least. With fewer, the cut-off is a guess."""
-    return max(2 * MIN_PER_CLASS, math.ceil(2 / false_flag_rate))
+    return max(MIN_GOLDEN_IMAGES, math.ceil(2 / false_flag_rate))
 
 
 class Reference:

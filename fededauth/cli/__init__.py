@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import io
 import signal
 import sys
 
@@ -32,6 +33,8 @@ app.add_typer(daemons.broker, name="broker")
 
 def main() -> None:
     start_logging(timestamps=False)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's charset.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Both unwind like Ctrl-C. A shell starts background jobs with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

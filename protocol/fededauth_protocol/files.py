@@ -1,6 +1,7 @@
 """Atomic writes, and typed reads of JSON and TOML files."""
 
 import os
+import re
 import secrets
 import tomllib
 from collections.abc import Callable
@@ -49,7 +50,16 @@ def read_config(path: Path, kind: type[T]) -> T:
             )
         return path.absolute().parent / Path(value).expanduser()
 
-    return _read(path, lambda text: msgspec.convert(tomllib.loads(text), kind, dec_hook=to_path))
+    def parse(text: str) -> T:
+        try:
+            return msgspec.convert(tomllib.loads(text), kind, dec_hook=to_path)
+        except tomllib.TOMLDecodeError as error:
+            # The line itself, escaped, shows up a curly quote, a hard space or a stray backslash.
+            number = re.search(r"line (\d+)", str(error))
+            line = text.split("\n")[int(number[1]) - 1] if number else ""
+            raise InputError(f"{path}: {error}: {line[:40]!a}") from error
+
+    return _read(path, parse)
 
 
 def _read(path: Path, parse: Callable[[str], T]) -> T:
@@ -61,7 +71,7 @@ def _read(path: Path, parse: Callable[[str], T]) -> T:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (msgspec.DecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from error
 
 

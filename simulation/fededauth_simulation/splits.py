@@ -100,7 +100,7 @@ def read_makers(manifest: Path, files: list[str]) -> list[str]:
     for row in rows:
         cells = dict(zip(header, row, strict=False))
         file = cells.get("file", "").replace("\\", "/").removeprefix("./")
-        maker = cells.get("maker", "").casefold()
+        maker = cells.get("maker", "").strip("\0").casefold()
         if file and maker and maker_of.setdefault(file, maker) != maker:
             raise InputError(f"{manifest} gives two makers for {file}.")
     if missing := [file for file in files if file not in maker_of]:
