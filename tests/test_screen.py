@@ -105,7 +105,17 @@ def test_copies_gain_no_weight(screen, train):
     assert many.verdict == "review"
     assert "copies" in many.drivers
     padded = judge(screen, np.tile(pixels[:5], (20, 1, 1, 1)), np.tile(labels[:5], 20))
-    assert (padded.verdict, sum(padded.class_counts)) == ("insufficient", 5)
+    assert padded.verdict != "verified"
+    assert sum(padded.class_counts) == 5
+
+
+def test_a_trigger_that_makes_all_images_alike_is_rejected_as_a_trigger(screen, train):
+    pixels = train.pixels[:20].copy()
+    pixels[:, 8:] = rng().integers(256, size=(56, 64, 3))
+    finding = judge(screen, pixels, train.labels[:20])
+    assert sum(finding.class_counts) < 10
+    assert finding.verdict == "rejected"
+    assert "spot" in finding.drivers
 
 
 def test_another_sites_set_is_flagged(screen, embedded, train):

@@ -145,7 +145,7 @@ class Authenticator:
             coarse_reasons = {
                 "review": "The images need an auditor's review.",
                 "rejected": "The images did not pass screening.",
-                "insufficient": f"At least {least} distinct images are needed.",
+                "insufficient": f"At least {least} images that can be checked are needed.",
             }
             document = Refusal(
                 federation=self._trust.federation,

@@ -125,19 +125,18 @@ class Screen:
         fingerprints = space.fingerprints(site.features)
         repeats = guards.repeats(fingerprints, self._copy_limits)
         figures, p_values = None, {}
-        distinct, least = int((~repeats).sum()), self.policy.min_images
-        if len(site) < least or distinct < least * (1 - guards.MAX_REPEATS):
-            reason = f"It has {distinct} distinct images, and needs {least}."
+        if len(site) < self.policy.min_images:
+            reason = f"It has {len(site)} images, and needs {self.policy.min_images}."
             if not case.reasons:
                 case.flag("insufficient", reason, 0)
         else:
             self._guard_vectors(case, embeddings, site, repeats)
-            self._guard_copies(case, repeats, fingerprints[~repeats], others)
             figures = self.published.figures(self._published_features(embeddings), labels)
             if self.policy.method == "detectors":
                 p_values = self._detect(case, site)
             else:
                 self._compare(case, figures, labels)
+            self._guard_copies(case, repeats, fingerprints[~repeats], others)
         authentic, counterfeit = np.bincount(labels[~repeats], minlength=2).tolist()
         finding = Finding(
             verdict=case.verdict,
@@ -165,7 +164,7 @@ class Screen:
         self, case: _Case, repeats: Array, fingerprints: Array, others: Iterable[tuple[str, Array]]
     ) -> None:
         if repeats.mean() > guards.MAX_REPEATS:
-            reason = f"{repeats.sum()} of its {len(repeats)} images are copies of its others."
+            reason = f"{repeats.sum()} of its {len(repeats)} images are nearly the same as others."
             case.flag("review", reason, float(repeats.mean() / guards.MAX_REPEATS))
             case.show("copies", repeats)
         for name, theirs in others:

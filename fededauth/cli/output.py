@@ -51,4 +51,4 @@ def print_sites(
     Console().print(table)
     for _, site in ranked:
         if site.reasons:
-            print(f"{site.site}: {' '.join(site.reasons)}")
+            print(f"{site.site}:", *site.reasons, sep="\n  ")

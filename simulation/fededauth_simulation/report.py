@@ -3,6 +3,7 @@
 import jinja2
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import confusion_matrix, roc_curve
 
 from fededauth_authenticator.pages import chart, environment
@@ -41,7 +42,9 @@ def _suspicion(axes: Axes, ranked: list[SiteSummary]) -> None:
     axes.axhline(1, color="black", linestyle="--", linewidth=1, label="cut-off")
     axes.set_yscale("symlog", linthresh=1)
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel="Sites, most suspect first", ylabel="Suspicion score", ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    top = 1.5 * max(1, ranked[0].score)
+    axes.set(xlabel="Sites, most suspect first", ylabel="Suspicion score", ylim=(0, top))
     axes.legend(frameon=False)
 
 
@@ -49,6 +52,7 @@ def _learning(axes: Axes, summary: Summary) -> None:
     rounds, curve = list(summary.learning_curve), summary.learning_curve.values()
     axes.plot(rounds, [point.accuracy for point in curve], "o-", color=_HONEST, label="accuracy")
     axes.plot(rounds, [point.auc for point in curve], "s-", color="#718096", label="AUC")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="Round", title="Learning curve (validation)")
     axes.legend(frameon=False, loc="lower right")
 
