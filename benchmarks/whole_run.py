@@ -1,6 +1,6 @@
 """Run a `fededauth` command, and report its time and the peak memory of all its processes.
 
-python benchmarks/whole_run.py demo --out /tmp/demo
+python benchmarks/whole_run.py demo --out runs/timed-demo
 """
 
 import subprocess
