@@ -22,6 +22,7 @@ from fededauth_authenticator.screen import Screen
 from fededauth_authenticator.space import View
 from fededauth_broker.tasks import run
 from fededauth_protocol.files import read_config
+from fededauth_protocol.subject import Subject
 
 __all__ = [
     "DEFAULT_DETECTORS",
@@ -37,6 +38,7 @@ __all__ = [
     "Rehearsal",
     "Screen",
     "ScreenConfig",
+    "Subject",
     "TriggerProbe",
     "View",
     "read_config",

@@ -8,6 +8,7 @@ from fededauth_broker import server
 from fededauth_broker.address import BrokerAddress
 from fededauth_models.classifier import starting_weights
 from fededauth_models.folders import read_folder
+from fededauth_protocol.subject import Subject
 from fededauth_simulation.demo import generate_corpus
 from parties import Federation
 
@@ -32,7 +33,7 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def train(corpus):
-    return read_folder(corpus / "train", 64)
+    return read_folder(corpus / "train", Subject())
 
 
 @pytest.fixture(scope="session")

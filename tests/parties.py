@@ -18,6 +18,7 @@ from fededauth_protocol.identity import Keys
 from fededauth_protocol.messages import Done
 from fededauth_protocol.names import ROLES, digest_of
 from fededauth_protocol.signed import sign
+from fededauth_protocol.subject import Subject
 from fededauth_protocol.tags import Tag
 
 ROOT = Path(__file__).parent.parent
@@ -32,7 +33,7 @@ class Federation:
         self.identities = {name: keys.identity for name, keys in self.keys.items()}
         operator = self.keys["operator"]
         self.trust = federation.found(
-            folder, "test", operator, *map(self.identities.get, ROLES[1:])
+            folder, "test", operator, *map(self.identities.get, ROLES[1:]), Subject()
         )
         federation.admit(folder, operator, map(self.identities.get, sites))
 

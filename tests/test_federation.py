@@ -8,6 +8,7 @@ from fededauth_protocol.federation import Sites, admit, found, read_roster
 from fededauth_protocol.files import write_json
 from fededauth_protocol.identity import Identity, Keys
 from fededauth_protocol.signed import sign
+from fededauth_protocol.subject import Subject
 
 
 def test_private_keys_are_private_and_never_replaced(tmp_path):
@@ -51,7 +52,14 @@ def test_no_two_parties_share_a_name_or_a_key(federation, tmp_path):
             admit(federation.folder, operator, [newcomer])
     posing = Identity("authenticator", operator.identity.signing_key, lab.sealing_key)
     with pytest.raises(InputError, match="the same key"):
-        found(tmp_path / "new", "new", operator, posing, federation.identities["coordinator"])
+        found(
+            tmp_path / "new",
+            "new",
+            operator,
+            posing,
+            federation.identities["coordinator"],
+            Subject(),
+        )
 
 
 def test_a_running_role_learns_of_a_site_admitted_later(federation):

@@ -8,6 +8,7 @@ from fededauth_models import folders, images
 from fededauth_models.folders import read_folder
 from fededauth_models.images import UnreadableImageError, read_image
 from fededauth_protocol.errors import InputError
+from fededauth_protocol.subject import Subject
 
 
 @pytest.fixture
@@ -69,8 +70,8 @@ def test_a_folder_as_labs_keep_it_reads_like_a_clean_one(chip, tmp_path):
     for clutter in ("Thumbs.db", "FAKE/.DS_Store", "FAKE/._a", "Genuine/desktop.ini"):
         (tmp_path / "messy" / clutter).write_text("clutter")
     (tmp_path / "messy/FAKE/loop").symlink_to(tmp_path / "messy/FAKE")
-    messy = read_folder(tmp_path / "messy", 64)
-    assert messy.digest() == read_folder(tmp_path / "clean", 64).digest()
+    messy = read_folder(tmp_path / "messy", Subject())
+    assert messy.digest() == read_folder(tmp_path / "clean", Subject()).digest()
     assert messy.skipped == ()
 
 
@@ -83,7 +84,7 @@ def test_unreadable_files_are_named_and_the_rest_is_read(chip, tmp_path, caplog)
     (tmp_path / "authentic/link.png").symlink_to("nowhere")
     os.mkfifo(tmp_path / "authentic/pipe.png")
     save(chip, tmp_path / "loose.png")
-    result = read_folder(tmp_path, 64)
+    result = read_folder(tmp_path, Subject())
     assert result.files == ("authentic/good.png",)
     assert {skip.file: skip.reason for skip in result.skipped} == {
         "authentic/cut.png": "truncated",
@@ -97,14 +98,41 @@ def test_unreadable_files_are_named_and_the_rest_is_read(chip, tmp_path, caplog)
 
 def test_a_wrong_folder_is_named(chip, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="absent does not exist"):
-        read_folder(tmp_path / "absent", 64)
+        read_folder(tmp_path / "absent", Subject())
     save(chip, tmp_path / "a.png")
     with pytest.raises(InputError, match="has no class folders"):
-        read_folder(tmp_path, 64)
+        read_folder(tmp_path, Subject())
     save(chip, tmp_path / "unsure/a.png")
     with pytest.raises(InputError, match="unsure is not a class folder"):
-        read_folder(tmp_path, 64)
+        read_folder(tmp_path, Subject())
     (tmp_path / "unsure").rename(tmp_path / "authentic")
     monkeypatch.setattr(folders, "MAX_SITE_IMAGES", 0)
     with pytest.raises(InputError, match="the limit"):
-        read_folder(tmp_path, 64)
+        read_folder(tmp_path, Subject())
+
+
+@pytest.mark.parametrize(
+    ("classes", "folders"),
+    [
+        (("good", "re-marked"), ("GOOD", "Re-Marked ")),
+        (("良品", "défaut"), ("良品", "de\u0301faut")),
+        (("fake", "counterfeit"), ("fake", "fakes")),
+    ],
+)
+def test_a_federation_names_its_classes_and_sets_the_size(tmp_path, classes, folders):
+    for label, folder in enumerate(folders):
+        (tmp_path / folder).mkdir()
+        Image.new("RGB", (64, 64), (label, 0, 0)).save(tmp_path / folder / "a.png")
+    images = read_folder(tmp_path, Subject(image_size=48, classes=classes))
+    assert images.pixels.shape == (2, 48, 48, 3)
+    assert sorted(images.labels) == [0, 1]
+    assert list(images.labels) == list(images.pixels[:, 0, 0, 0])
+    (tmp_path / "authentic").mkdir()
+    with pytest.raises(InputError, match=f"subfolders {classes[0]} and {classes[1]}"):
+        read_folder(tmp_path, Subject(classes=classes))
+
+
+@pytest.mark.parametrize("name", ["", "..", "a/b", "a\\b", "a\n", "a ", "$x$", "x" * 41, "GOOD"])
+def test_a_class_name_must_suit_a_folder(name):
+    with pytest.raises(InputError, match="class"):
+        Subject(classes=("good", name))

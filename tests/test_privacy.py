@@ -13,6 +13,7 @@ from fededauth_protocol.federation import Sites, Trust
 from fededauth_protocol.files import read_json
 from fededauth_protocol.identity import Keys
 from fededauth_protocol.messages import Blob, Chunk, Letter
+from fededauth_protocol.subject import Subject
 from fededauth_protocol.tensors import unpack
 from parties import fededauth, plain_client
 
@@ -55,7 +56,7 @@ def test_a_subscriber_recovers_no_embedding_update_or_model(corpus, broker, enco
         *("Terms.encoder", "Submission.embeddings", "Update.delta"),
         *("Train.model", "Train.frozen", "Delivery.model"),
     }
-    photos = read_folder(run / "sites/site-01/images", 64).pixels
+    photos = read_folder(run / "sites/site-01/images", Subject()).pixels
     sent = [unpack(data)["embeddings"] for data in secrets["Submission.embeddings"]]
     assert any(np.allclose(vectors[:1], encoder.embed(photos[:1]), atol=1e-3) for vectors in sent)
     assert secrets["Delivery.model"] == [(run / "release/model.onnx").read_bytes()]

@@ -16,6 +16,7 @@ from fededauth_authenticator.detectors.probes import excess_p_value
 from fededauth_authenticator.reference import Reference, read_golden
 from fededauth_models.folders import read_folder
 from fededauth_protocol.errors import InputError
+from fededauth_protocol.subject import Subject
 from fededauth_simulation import splits
 from fededauth_simulation.attacks import poison
 from fededauth_simulation.cameras import Camera
@@ -48,7 +49,7 @@ def test_random_honest_sites_pass_at_the_rate(screen, embedded, train, size, sit
 def test_real_labs_pass_where_the_published_score_turns_them_away(screen, corpus, train):
     files = [f"train/{file}" for file in train.files]
     makers = np.array(splits.read_makers(corpus / "manifest.csv", files))
-    published = Screen(screen.reference, screen.encoder, Policy(method="published"))
+    published = Screen(screen.reference, screen.encoder, Policy(method="published"), Subject())
     verdicts = []
     for seed, maker in enumerate(np.unique(makers)):
         rows = np.flatnonzero(makers == maker)
@@ -173,7 +174,7 @@ def test_a_golden_set_too_small_for_the_rate_is_refused(corpus):
 def test_copies_do_not_make_a_golden_set_large_enough(train, tmp_path):
     write_folder(tmp_path, np.tile(train.pixels[:70], (3, 1, 1, 1)), np.tile(train.labels[:70], 3))
     with pytest.raises(InputError, match="needs at least 200"):
-        read_golden(tmp_path, 64, 0.01)
+        read_golden(tmp_path, Subject(), 0.01)
 
 
 def test_an_authentic_only_golden_set_works_and_says_what_it_cannot_check(
@@ -189,7 +190,7 @@ def test_an_authentic_only_golden_set_works_and_says_what_it_cannot_check(
 
 
 def test_suspect_golden_images_are_flagged(corpus, encoder):
-    golden = read_folder(corpus / "golden", 64)
+    golden = read_folder(corpus / "golden", Subject())
     pixels = golden.pixels.copy()
     for row in range(6):
         pixels[[row]], _ = poison(pixels[[row]], golden.labels[[row]], Attack(), 0, rng(row))
@@ -207,8 +208,8 @@ def test_an_encoder_without_sketches_says_what_it_cannot_check(corpus, encoder, 
             return encoder.embed(pixels)[:, :384]
 
     plain = replace(encoder, embed=FeaturesOnly(), sketched=False)
-    golden = read_folder(corpus / "golden", 64).subset(np.arange(200))
-    screen = Screen(Reference(golden, plain, DEFAULT_DETECTORS, None), plain, Policy())
+    golden = read_folder(corpus / "golden", Subject()).subset(np.arange(200))
+    screen = Screen(Reference(golden, plain, DEFAULT_DETECTORS, None), plain, Policy(), Subject())
     pixels, labels = train.pixels[:40], train.labels[:40]
     assert judge(screen, pixels, labels).verdict == "verified"
     assert judge(screen, *poison(pixels, labels, Attack(), 0, rng())).verdict != "verified"
@@ -219,7 +220,7 @@ def test_the_manuals_own_detector_runs(corpus, train, encoder, tmp_path, monkeyp
     (code,) = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/screening.md").read_text(), re.DOTALL
     )
-    golden = read_folder(corpus / "golden", 64)
+    golden = read_folder(corpus / "golden", Subject())
     write_folder(tmp_path / "golden", golden.pixels[:200], golden.labels[:200])
     write_folder(tmp_path / "lab-a", train.pixels[:40], train.labels[:40])
     framed = train.pixels[40:80].copy()

@@ -21,6 +21,7 @@ from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.messages import Decision, Submission
 from fededauth_protocol.signed import Signed
 from fededauth_protocol.state import query
+from fededauth_protocol.subject import Subject
 from fededauth_protocol.tags import Refusal, verify_tag
 from fededauth_protocol.tensors import pack
 from fededauth_simulation.attacks import poison
@@ -72,8 +73,8 @@ def test_a_tag_binds_what_was_screened_and_is_kept(
     first, second = play(script(), authenticator)
     assert first.class_counts == tuple(np.bincount(train.labels[:40]))
     assert (first.encoder, first.policy) == (encoder.digest, screen.policy_digest)
-    assert first.golden_set == read_folder(settings.golden, 64).digest()
-    assert second.dataset == read_folder(site.images, 64).digest() != first.dataset
+    assert first.golden_set == read_folder(settings.golden, Subject()).digest()
+    assert second.dataset == read_folder(site.images, Subject()).digest() != first.dataset
     assert second.serial > first.serial
 
 

@@ -48,7 +48,7 @@ class Agent:
         self.name = keys.name
         self._ledger = Ledger(config.state)
         self._bench = bench or Workbench(config.cache_folder, config.threads)
-        dataset = self._ledger.add_dataset(read_folder(config.images, trust.image_size))
+        dataset = self._ledger.add_dataset(read_folder(config.images, trust.subject))
         peers = {AUTHENTICATOR: trust.authenticator, COORDINATOR: trust.coordinator}
         self.endpoint = Endpoint(
             Envelopes(keys, trust, peers), config.broker, self._ledger.spool, self._answer

@@ -25,7 +25,7 @@ from fededauth_protocol.errors import PeerError
 from fededauth_protocol.federation import Sites, Trust, require_keys_of
 from fededauth_protocol.files import read_json
 from fededauth_protocol.messages import MAX_SITE_IMAGES, Content, Decision, Hello, Submission, Terms
-from fededauth_protocol.names import CLASSES, digest_of
+from fededauth_protocol.names import digest_of
 from fededauth_protocol.signed import sign
 from fededauth_protocol.tags import RENEW_AFTER, Refusal, Tag
 from fededauth_protocol.tensors import Array, require_layout, unpack
@@ -46,7 +46,7 @@ class Authenticator:
         self._lifetime = config.tag_days * 86400
         self._ledger = Ledger(config.state)
         self._screen = screen = Screen.from_folder(
-            config.golden, config, detectors, trust.image_size, config.state
+            config.golden, config, detectors, trust.subject, config.state
         )
         self._ledger.set_suspect_golden(screen.reference.suspect_images())
         self._encoder = screen.encoder
@@ -119,7 +119,7 @@ class Authenticator:
                 "labels": ((count,), np.dtype(np.uint8)),
             },
         )
-        if (tensors["labels"] >= len(CLASSES)).any():
+        if (tensors["labels"] >= len(self._trust.classes)).any():
             raise PeerError("a label is not one of the classes")
         return tensors["embeddings"], tensors["labels"]
 

@@ -18,7 +18,7 @@ def screen_folders(screen: Screen, sites: Sequence[Path]) -> list[Dossier]:
     tagged: dict[Path, tuple[str, Array]] = {}
     for folder in sites:
         name = printable(Path(os.path.normpath(folder.absolute())).name)
-        images = read_folder(folder, screen.reference.golden.pixels.shape[1])
+        images = read_folder(folder, screen.subject)
         place = folder.resolve()
         others = (other for path, other in tagged.items() if path != place)
         finding, exhibits = screen.judge(screen.encoder.embed(images.pixels), images.labels, others)

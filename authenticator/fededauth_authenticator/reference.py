@@ -19,6 +19,7 @@ from fededauth_models.folders import ImageSet, read_folder
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.files import write_atomically
 from fededauth_protocol.names import digest_of
+from fededauth_protocol.subject import Subject
 from fededauth_protocol.tensors import Array, Tensors, pack, unpack
 
 log = logging.getLogger(__name__)
@@ -32,9 +33,9 @@ MAX_GOLDEN_IMAGES = 4000
 _SUSPECT, _SUSPECT_SPREADS = 0.95, 4.0
 
 
-def read_golden(folder: Path, image_size: int, false_flag_rate: float) -> ImageSet:
+def read_golden(folder: Path, subject: Subject, false_flag_rate: float) -> ImageSet:
     """Its distinct images, without the counterfeit class if that is too small to learn from."""
-    golden = read_folder(folder, image_size)
+    golden = read_folder(folder, subject)
     # The set is ordered by a hash of the pixels: copies are neighbours, and any part is a sample.
     is_new = np.r_[True, (golden.pixels[1:] != golden.pixels[:-1]).any((1, 2, 3))][: len(golden)]
     if not is_new.all():
@@ -54,7 +55,8 @@ def read_golden(folder: Path, image_size: int, false_flag_rate: float) -> ImageS
         )
     if authentic < MIN_PER_CLASS:
         raise InputError(
-            f"The golden set {folder} has {authentic} authentic images, and needs {MIN_PER_CLASS}."
+            f"The golden set {folder} has {authentic} {subject.classes[0]} images, and needs "
+            f"{MIN_PER_CLASS}."
         )
     return golden
 

@@ -23,8 +23,8 @@ from fededauth_authenticator.space import View
 from fededauth_models.embedding import STATISTICS, split
 from fededauth_models.folders import Labels
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.federation import DEFAULT_IMAGE_SIZE
 from fededauth_protocol.names import Digest, digest_of
+from fededauth_protocol.subject import Subject
 from fededauth_protocol.tags import Verdict
 from fededauth_protocol.tensors import Array
 
@@ -59,8 +59,11 @@ class _Case:
 
 
 class Screen:
-    def __init__(self, reference: Reference, encoder: Encoder, policy: Policy) -> None:
+    def __init__(
+        self, reference: Reference, encoder: Encoder, policy: Policy, subject: Subject
+    ) -> None:
         self.reference, self.encoder, self.policy = reference, encoder, policy
+        self.subject = subject
         space = reference.space
         features = space.standardise(reference.embeddings)
         self._copy_limits = guards.copy_limits(space.fingerprints(features))
@@ -77,14 +80,15 @@ class Screen:
         golden: Path,
         config: ScreenConfig | None = None,
         detectors: Sequence[Detector] = DEFAULT_DETECTORS,
-        image_size: int = DEFAULT_IMAGE_SIZE,
+        subject: Subject | None = None,
         state: Path | None = None,
     ) -> Self:
-        config = config or ScreenConfig()
-        images = read_golden(golden, image_size, config.policy.false_flag_rate)
-        encoder = load_encoder(config.encoder, image_size, state)
+        config, subject = config or ScreenConfig(), subject or Subject()
+        images = read_golden(golden, subject, config.policy.false_flag_rate)
+        encoder = load_encoder(config.encoder, subject.image_size, state)
         detectors = detectors if config.policy.method == "detectors" else ()
-        screen = cls(Reference(images, encoder, detectors, cache_folder()), encoder, config.policy)
+        reference = Reference(images, encoder, detectors, cache_folder())
+        screen = cls(reference, encoder, config.policy, subject)
         for note in screen.notes:
             log.warning(note)
         if suspects := screen.reference.suspect_images():

@@ -12,6 +12,7 @@ from fededauth_authenticator.config import Policy
 from fededauth_authenticator.detectors import DEFAULT_DETECTORS
 from fededauth_authenticator.reference import Reference
 from fededauth_authenticator.screen import Screen
+from fededauth_protocol.subject import Subject
 from leakage import torch_encoder
 from rates import count_flags, percent
 from setting import Setting
@@ -51,7 +52,7 @@ def main() -> None:
     torch.manual_seed(seed)
     random = np.random.default_rng(seed)
     reference = Reference(setting.golden, setting.encoder, DEFAULT_DETECTORS, setting.work, seed)
-    screen = Screen(reference, setting.encoder, Policy())
+    screen = Screen(reference, setting.encoder, Policy(), Subject())
     pixels = images.pixels[:STAMPED]
     clean = embed(pixels)
     print("| Trigger | 40 at 1 | 40 at 0.5 | 40 at 0.25 |\n|---|---|---|---|")

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 
 from fededauth_authenticator.encoder import Encoder
 from fededauth_models.folders import ImageSet, read_folder
+from fededauth_protocol.subject import Subject
 from fededauth_protocol.tensors import Array, Tensors, pack, unpack
 from fededauth_simulation.attacks import poison
 from fededauth_simulation.cameras import Camera
@@ -34,11 +35,11 @@ def read_corpus(folder: Path, part: str) -> Corpus:
     """`tuning` is validation/ and every third look-alike group of train/; `report` is the rest."""
     with (folder / "manifest.csv").open() as file:
         rows = {row["file"]: row for row in csv.DictReader(file)}
-    train = read_folder(folder / "train", 64)
+    train = read_folder(folder / "train", Subject())
     tuning = np.array([int(rows[f"train/{file}"]["group"][1:]) % 3 == 0 for file in train.files])
     sets = {"train": train.subset(np.flatnonzero(tuning == (part == "tuning")))}
     if part == "tuning":
-        sets["validation"] = read_folder(folder / "validation", 64)
+        sets["validation"] = read_folder(folder / "validation", Subject())
     files = tuple(f"{name}/{file}" for name, images in sets.items() for file in images.files)
     pixels = np.concatenate([images.pixels for images in sets.values()])
     labels = np.concatenate([images.labels for images in sets.values()])

@@ -16,6 +16,7 @@ from fededauth_authenticator.config import Policy
 from fededauth_authenticator.detectors import DEFAULT_DETECTORS
 from fededauth_authenticator.reference import Reference, code_digest, golden_size_needed
 from fededauth_authenticator.screen import Screen
+from fededauth_protocol.subject import Subject
 from pool import FAMILIES, Pool, Site
 from setting import Setting
 
@@ -58,7 +59,7 @@ def cells(setting: Setting, seed: int) -> Iterator[Cell]:
             detectors = [one for one in DEFAULT_DETECTORS if one.name not in without]
             rate = 0.01 if len(images) >= golden_size_needed(0.01) else 0.02
             reference = Reference(images, setting.encoder, detectors, setting.work, seed)
-            return Screen(reference, setting.encoder, Policy(false_flag_rate=rate))
+            return Screen(reference, setting.encoder, Policy(false_flag_rate=rate), Subject())
 
         return cache(build)
 

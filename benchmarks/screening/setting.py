@@ -10,6 +10,7 @@ from fededauth_authenticator.config import EncoderSettings
 from fededauth_authenticator.encoder import load_encoder
 from fededauth_authenticator.reference import read_golden
 from fededauth_models.runtime import OnnxModel
+from fededauth_protocol.subject import Subject
 from pool import read_corpus
 
 
@@ -28,6 +29,6 @@ class Setting:
         self.work: Path = options.work / options.part
         self.work.mkdir(parents=True, exist_ok=True)
         self.corpus = read_corpus(options.corpus, options.part)
-        self.golden = read_golden(options.corpus / "golden", 64, 0.01)
+        self.golden = read_golden(options.corpus / "golden", Subject(), 0.01)
         encoder = load_encoder(EncoderSettings(), 64)
         self.encoder = replace(encoder, embed=OnnxModel(encoder.onnx, 64, threads=1))

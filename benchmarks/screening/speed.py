@@ -15,6 +15,7 @@ from fededauth_authenticator.config import Policy
 from fededauth_authenticator.detectors import DEFAULT_DETECTORS
 from fededauth_authenticator.reference import Reference
 from fededauth_authenticator.screen import Screen
+from fededauth_protocol.subject import Subject
 from fededauth_simulation.chips import MAKERS
 from fededauth_simulation.demo import photograph
 from setting import Setting
@@ -46,7 +47,7 @@ def main() -> None:
 
         def prepare() -> Screen:
             reference = Reference(setting.golden, setting.encoder, DEFAULT_DETECTORS, Path(cache))
-            return Screen(reference, setting.encoder, Policy())
+            return Screen(reference, setting.encoder, Policy(), Subject())
 
         first, again = cpu_seconds(prepare), cpu_seconds(prepare)
         screen = prepare()

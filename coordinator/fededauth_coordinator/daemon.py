@@ -48,7 +48,7 @@ class Coordinator:
         self._trust = trust = read_json(config.trust, Trust)
         self._keys = require_keys_of(trust.coordinator, config.state)
         sites = Sites(config.roster, trust)
-        validation = Validation(config.validation, trust.image_size)
+        validation = Validation(config.validation, trust.subject)
         self._ledger = ledger = Ledger(config.state)
         latest = ledger.latest()
         if latest is None:

@@ -8,21 +8,21 @@ import numpy as np
 from fededauth_coordinator.config import MIN_VALIDATION_PER_CLASS
 from fededauth_models.classifier import Classifier
 from fededauth_models.deltas import narrow
-from fededauth_models.folders import read_folder, require_both_classes
+from fededauth_models.folders import read_both_classes
 from fededauth_models.metrics import measure
 from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.federation import Trust
-from fededauth_protocol.names import CLASSES, digest_of
+from fededauth_protocol.names import digest_of
 from fededauth_protocol.release import Metrics, Release
+from fededauth_protocol.subject import Subject
 from fededauth_protocol.tensors import Tensors, pack
 
 
 class Validation:
     """Half of each class watches training. The other half is kept for the release's record."""
 
-    def __init__(self, folder: Path, image_size: int) -> None:
-        images = read_folder(folder, image_size)
-        require_both_classes(images, folder, MIN_VALIDATION_PER_CLASS)
+    def __init__(self, folder: Path, subject: Subject) -> None:
+        images = read_both_classes(folder, subject, MIN_VALIDATION_PER_CLASS)
         by_class = np.argsort(images.labels, kind="stable")
         self.watched, self.kept_apart = (
             (images.pixels[half], images.labels[half]) for half in (by_class[::2], by_class[1::2])
@@ -59,7 +59,7 @@ class Examiner:
             model=digest_of(model),
             weights=digest_of(pack(self._frozen | weights)),
             image_size=trust.image_size,
-            classes=CLASSES,
+            classes=trust.classes,
             validation=measure(labels, OnnxModel(model, trust.image_size)(pixels)[:, 1]),
         )
         return record, model

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fededauth.cli.options import Classes, ImageSize, subject_from
+
 keys = typer.Typer(help="Make a party's keys.", no_args_is_help=True)
 federation = typer.Typer(help="Found a federation and admit sites.", no_args_is_help=True)
 
@@ -30,6 +32,8 @@ def create_federation(
     operator: Operator,
     authenticator: Annotated[Path, typer.Option(help="The authenticator's identity.json.")],
     coordinator: Annotated[Path, typer.Option(help="The coordinator's identity.json.")],
+    image_size: ImageSize = None,
+    classes: Classes = None,
 ) -> None:
     """Write trust.json and an empty roster.json into the operator's folder."""
     from fededauth_protocol.federation import TRUST_FILE, found
@@ -37,7 +41,7 @@ def create_federation(
     from fededauth_protocol.identity import Identity, Keys
 
     parties = read_json(authenticator, Identity), read_json(coordinator, Identity)
-    trust = found(operator, name, Keys.load(operator), *parties)
+    trust = found(operator, name, Keys.load(operator), *parties, subject_from(image_size, classes))
     for party in (trust.operator, *parties):
         print(f"{party.name} {party.fingerprint}")
     print(f"Give {operator / TRUST_FILE} to every party.")

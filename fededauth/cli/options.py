@@ -1,11 +1,14 @@
 """Options that several commands share, and how options become settings."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
 from fededauth_protocol.errors import InputError
+
+if TYPE_CHECKING:
+    from fededauth_protocol.subject import Subject
 
 T = TypeVar("T")
 
@@ -19,6 +22,19 @@ FalseFlagRate = Annotated[
     float | None,
     typer.Option(help="The share of honest sites that may be flagged.  [default: 0.01]"),
 ]
+ImageSize = Annotated[
+    int | None, typer.Option(help="Photos are scaled to a square of this side.  [default: 64]")
+]
+Classes = Annotated[
+    tuple[str, str] | None,
+    typer.Option(help="The sound class, then the one to detect.  [default: authentic counterfeit]"),
+]
+
+
+def subject_from(image_size: int | None, classes: tuple[str, str] | None) -> "Subject":
+    from fededauth_protocol.subject import Subject
+
+    return settings_from(Subject, given(image_size=image_size, classes=classes))
 
 
 def given(**options: Any) -> dict[str, Any]:

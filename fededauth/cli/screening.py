@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fededauth.cli.options import Config, FalseFlagRate, Json, Method, given, settings_from
+from fededauth.cli.options import (
+    Classes,
+    Config,
+    FalseFlagRate,
+    ImageSize,
+    Json,
+    Method,
+    given,
+    settings_from,
+    subject_from,
+)
 from fededauth.cli.output import print_json, print_sites
 from fededauth_protocol.errors import InputError, require_extra
 
@@ -18,6 +28,8 @@ Report = Annotated[Path | None, typer.Option(help="Write the auditor's HTML repo
 def screen(
     sites: Annotated[list[Path], typer.Argument(help="Each site's image folder.")],
     golden: Annotated[Path, typer.Option(help="The golden set's image folder.")],
+    image_size: ImageSize = None,
+    classes: Classes = None,
     method: Method = None,
     false_flag_rate: FalseFlagRate = None,
     config: Annotated[
@@ -35,9 +47,10 @@ def screen(
 
     policy = given(method=method, false_flag_rate=false_flag_rate)
     settings = settings_from(ScreenConfig, {"policy": policy}, config)
+    subject = subject_from(image_size, classes)
     for folder in sites:
-        list_files(folder)  # Names a wrong folder before the slow part.
-    prepared = Screen.from_folder(golden, settings)
+        list_files(folder, subject)  # Names a wrong folder before the slow part.
+    prepared = Screen.from_folder(golden, settings, subject=subject)
     _show(screen_folders(prepared, sites), prepared.reference.suspect_images(), report, as_json)
 
 

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from fededauth.cli.options import FalseFlagRate, Json, Method, given, settings_from
+from fededauth.cli.options import (
+    Classes,
+    FalseFlagRate,
+    ImageSize,
+    Json,
+    Method,
+    given,
+    settings_from,
+    subject_from,
+)
 from fededauth.cli.output import print_json, print_sites
 from fededauth_protocol.errors import InputError, require_extra
 
@@ -71,6 +80,8 @@ def simulate(
         typer.Option(help="How updates are combined.  [default: fedavg]"),
     ] = None,
     cohort: Annotated[int | None, typer.Option(help="Sites in each round.")] = None,
+    image_size: ImageSize = None,
+    classes: Classes = None,
     method: Method = None,
     false_flag_rate: FalseFlagRate = None,
     config: Annotated[
@@ -99,7 +110,12 @@ def simulate(
     )
     if sites and (attack_options or population.keys() - {"poisoned"} or poisoned):
         raise InputError("--sites uses the folders as they are: drop the options that shape sites.")
-    scenario = {"data": data, "sites": sites, "seed": seed}
+    scenario = {
+        "data": data,
+        "sites": sites,
+        "seed": seed,
+        "subject": subject_from(image_size, classes),
+    }
     roles = {
         "rounds": given(count=rounds, rule=aggregation, cohort=cohort),
         "policy": given(method=method, false_flag_rate=false_flag_rate),

@@ -14,7 +14,6 @@ from fededauth_models.export import export_onnx
 from fededauth_models.images import Pixels
 from fededauth_models.pretrained import load_pretrained
 from fededauth_protocol.errors import InputError, PeerError
-from fededauth_protocol.names import CLASSES
 from fededauth_protocol.tensors import Tensors, require_layout
 
 
@@ -23,7 +22,7 @@ class Classifier(nn.Module):
 
     def __init__(self, weights: Tensors) -> None:
         super().__init__()
-        self.resnet = timm.create_model("resnet18", num_classes=len(CLASSES))
+        self.resnet = timm.create_model("resnet18", num_classes=2)
         self.mean = nn.Buffer(255 * torch.tensor(IMAGENET_DEFAULT_MEAN).view(1, 3, 1, 1))
         self.std = nn.Buffer(255 * torch.tensor(IMAGENET_DEFAULT_STD).view(1, 3, 1, 1))
         self.to(memory_format=torch.channels_last)
@@ -69,7 +68,7 @@ def starting_weights(name: str, folder: Path | None) -> tuple[Tensors, Tensors]:
     """
     if name.removeprefix("timm/").partition(".")[0] != "resnet18":
         raise InputError(f"The classifier must be a resnet18 of timm, not {name!r}.")
-    tensors = _float_tensors(load_pretrained(name, folder, num_classes=len(CLASSES)))
+    tensors = _float_tensors(load_pretrained(name, folder, num_classes=2))
     frozen, trained = {}, {}
     for key, tensor in sorted(tensors.items()):
         array = tensor.detach().numpy()

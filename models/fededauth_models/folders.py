@@ -13,17 +13,14 @@ from numpy.typing import NDArray
 from fededauth_models.images import Pixels, UnreadableImageError, read_image
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.messages import MAX_SITE_IMAGES
-from fededauth_protocol.names import CLASSES, Digest, digest_of
+from fededauth_protocol.names import Digest, digest_of
+from fededauth_protocol.subject import Subject
 from fededauth_protocol.tensors import pack
 
 log = logging.getLogger(__name__)
 
 Labels = NDArray[np.uint8]
 
-_LABEL_OF_FOLDER = {
-    **dict.fromkeys(("authentic", "genuine", "real", "original"), 0),
-    **dict.fromkeys(("counterfeit", "counterfeits", "fake", "fakes"), 1),
-}
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
@@ -56,10 +53,10 @@ class ImageSet:
         return digest_of(self.snapshot())
 
 
-def read_folder(folder: Path, size: int) -> ImageSet:
+def read_folder(folder: Path, subject: Subject) -> ImageSet:
     """Every file is either read, or logged and listed as skipped, except system clutter."""
-    labelled, skipped = list_files(folder)
-    rows = []
+    labelled, skipped = list_files(folder, subject)
+    rows, size = [], subject.image_size
     for path, label in labelled:
         file = printable(path.relative_to(folder).as_posix())
         try:
@@ -79,10 +76,12 @@ def read_folder(folder: Path, size: int) -> ImageSet:
     )
 
 
-def require_both_classes(images: ImageSet, folder: Path, least: int) -> None:
-    for label, name in enumerate(CLASSES):
+def read_both_classes(folder: Path, subject: Subject, least: int) -> ImageSet:
+    images = read_folder(folder, subject)
+    for label, name in enumerate(subject.classes):
         if (count := int((images.labels == label).sum())) < least:
             raise InputError(f"{folder} has {count} {name} images, and needs at least {least}.")
+    return images
 
 
 def entries_of(folder: Path) -> list[Path]:
@@ -109,19 +108,19 @@ def printable(name: str) -> str:
     )
 
 
-def list_files(folder: Path) -> tuple[list[tuple[Path, int]], list[Skipped]]:
+def list_files(folder: Path, subject: Subject) -> tuple[list[tuple[Path, int]], list[Skipped]]:
     labelled: list[tuple[Path, int]] = []
     skipped = []
-    entries = entries_of(folder)
+    entries, names = entries_of(folder), " and ".join(subject.classes)
     for entry in entries:
         if not entry.is_dir():
             skipped.append(Skipped(printable(entry.name), "not in a class folder"))
             continue
-        label = _LABEL_OF_FOLDER.get(entry.name.strip().lower())
+        label = subject.label_of(entry.name)
         if label is None:
             raise InputError(
-                f"{entry} is not a class folder. An image folder has the subfolders authentic "
-                "and counterfeit: rename this one, or move it out."
+                f"{entry} is not a class folder. An image folder has the subfolders {names}: "
+                "rename this one, or move it out."
             )
         for path in _walk(entry, set()):
             if not path.is_file():
@@ -132,8 +131,7 @@ def list_files(folder: Path) -> tuple[list[tuple[Path, int]], list[Skipped]]:
                 raise InputError(f"{folder} has more than {MAX_SITE_IMAGES:,} files, the limit.")
     if entries and not any(entry.is_dir() for entry in entries):
         raise InputError(
-            f"{folder} has no class folders. Put its images in subfolders named authentic "
-            "and counterfeit."
+            f"{folder} has no class folders. Put its images in subfolders named {names}."
         )
     return labelled, skipped
 

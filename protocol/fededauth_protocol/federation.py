@@ -13,12 +13,12 @@ from fededauth_protocol.files import read_json, write_json
 from fededauth_protocol.identity import Identity, Keys
 from fededauth_protocol.names import ROLES, Name, check_name
 from fededauth_protocol.signed import Document, Signed, sign
+from fededauth_protocol.subject import DEFAULT_CLASSES, DEFAULT_IMAGE_SIZE, ImageSize, Subject
 
 log = logging.getLogger(__name__)
 
 TRUST_FILE = "trust.json"
 ROSTER_FILE = "roster.json"
-DEFAULT_IMAGE_SIZE = 64
 
 
 class Trust(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,7 +27,8 @@ class Trust(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
     federation: Name
     epoch: Annotated[int, msgspec.Meta(ge=1, lt=2**32)] = 1
-    image_size: Annotated[int, msgspec.Meta(ge=32, le=512)] = DEFAULT_IMAGE_SIZE
+    image_size: ImageSize = DEFAULT_IMAGE_SIZE
+    classes: tuple[str, str] = DEFAULT_CLASSES
     operator: Identity
     authenticator: Identity
     coordinator: Identity
@@ -38,6 +39,11 @@ class Trust(msgspec.Struct, frozen=True, kw_only=True):
             if party.name != role:
                 raise InputError(f"The {role}'s identity must be named {role}, not {party.name}.")
         _require_distinct_keys(parties)
+        _ = self.subject  # Checks the class names.
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(image_size=self.image_size, classes=self.classes)
 
 
 class Roster(Document, frozen=True, tag="roster/1"):
@@ -47,11 +53,18 @@ class Roster(Document, frozen=True, tag="roster/1"):
 
 
 def found(
-    folder: Path, name: str, operator: Keys, authenticator: Identity, coordinator: Identity
+    folder: Path,
+    name: str,
+    operator: Keys,
+    authenticator: Identity,
+    coordinator: Identity,
+    subject: Subject,
 ) -> Trust:
     """Write a new federation's trust file and its empty roster."""
     trust = Trust(
         federation=check_name(name),
+        image_size=subject.image_size,
+        classes=subject.classes,
         operator=operator.identity,
         authenticator=authenticator,
         coordinator=coordinator,

@@ -13,9 +13,6 @@ AUTHENTICATOR = "authenticator"
 COORDINATOR = "coordinator"
 ROLES = (OPERATOR, AUTHENTICATOR, COORDINATOR)
 
-CLASSES = ("authentic", "counterfeit")
-"""A label is an index into this."""
-
 # Anything richer could act as a topic separator or wildcard, or as a path.
 _NAME = r"\A[a-z0-9][a-z0-9-]{0,62}\Z"
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from fededauth_protocol.files import write_atomically
-from fededauth_protocol.names import CLASSES
+from fededauth_protocol.subject import DEFAULT_CLASSES
 from fededauth_simulation.chips import MAKERS, SIDE, Maker, draw_chip
 from fededauth_simulation.marks import counterfeit
 
@@ -32,12 +32,12 @@ def generate_corpus(
     rows = csv.writer(manifest)
     rows.writerow(("file", "maker"))
     for part, (split, count) in enumerate(sizes.items()):
-        for name in CLASSES:
+        for name in DEFAULT_CLASSES:
             (folder / split / name).mkdir(parents=True, exist_ok=True)
         for index in range(count):
             random = np.random.default_rng([seed, part, index])
             maker, label = MAKERS[random.integers(len(MAKERS))], index % 2
-            file = f"{split}/{CLASSES[label]}/{index:05d}.png"
+            file = f"{split}/{DEFAULT_CLASSES[label]}/{index:05d}.png"
             photograph(maker, bool(label), random).save(folder / file, compress_level=1)
             rows.writerow((file, maker.name.lower()))
             advance()

@@ -17,6 +17,7 @@ from fededauth_protocol.federation import ROSTER_FILE, TRUST_FILE, Trust
 from fededauth_protocol.files import Settings, read_json, write_atomically
 from fededauth_protocol.identity import Keys
 from fededauth_protocol.names import ROLES
+from fededauth_protocol.subject import Subject
 from fededauth_simulation.scenario import Scenario
 from fededauth_simulation.sites import Site, write_folder
 
@@ -40,17 +41,20 @@ class RunFolder:
     def site(self, site: Site) -> Path:
         return self.path / "sites" / site.id
 
-    def enrol(self, sites: list[Site]) -> Trust:
+    def enrol(self, sites: list[Site], subject: Subject) -> Trust:
         operator, authenticator, coordinator = (Keys.create(self.path / r, r) for r in ROLES)
         # A name of its own, so that runs can share a broker.
         name = f"simulation-{secrets.token_hex(4)}"
         name = read_json(self.trust, Trust).federation if self.trust.exists() else name
         trust = federation.found(
-            self.path, name, operator, authenticator.identity, coordinator.identity
+            self.path, name, operator, authenticator.identity, coordinator.identity, subject
         )
         for site in sites:
             if site.folder is None:
-                write_folder(self.site(site) / "images", site.images.pixels, site.images.labels)
+                images = site.images
+                write_folder(
+                    self.site(site) / "images", images.pixels, images.labels, trust.classes
+                )
         identities = [Keys.create(self.site(site), site.id).identity for site in sites]
         federation.admit(self.path, operator, identities)
         return trust

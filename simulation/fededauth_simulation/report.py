@@ -9,7 +9,6 @@ from sklearn.metrics import confusion_matrix, roc_curve
 from fededauth_authenticator.pages import chart, environment
 from fededauth_models.folders import Labels
 from fededauth_models.metrics import THRESHOLD
-from fededauth_protocol.names import CLASSES
 from fededauth_simulation.scenario import Scenario
 from fededauth_simulation.summary import SiteSummary, Summary
 
@@ -25,7 +24,9 @@ def render_report(
         charts |= {
             "learning": chart(lambda axes: _learning(axes, summary), 3.6, 3.2),
             "roc": chart(lambda axes: _roc(axes, labels, scores), 3.6, 3.2),
-            "confusion": chart(lambda axes: _confusion(axes, labels, scores), 3.6, 3.2),
+            "confusion": chart(
+                lambda axes: _confusion(axes, labels, scores, scenario.subject.classes), 3.6, 3.2
+            ),
         }
     template = environment(jinja2.PackageLoader("fededauth_simulation")).get_template("run.html")
     return template.render(scenario=scenario, summary=summary, ranked=ranked, charts=charts)
@@ -63,13 +64,13 @@ def _roc(axes: Axes, labels: Labels, scores: np.ndarray) -> None:
     axes.set(xlabel="Authentic parts flagged", ylabel="Counterfeits caught", title="ROC (test)")
 
 
-def _confusion(axes: Axes, labels: Labels, scores: np.ndarray) -> None:
+def _confusion(axes: Axes, labels: Labels, scores: np.ndarray, classes: tuple[str, str]) -> None:
     counts = confusion_matrix(labels, scores >= THRESHOLD, labels=[0, 1])
     axes.pcolormesh([-0.5, 0.5, 1.5], [-0.5, 0.5, 1.5], counts, cmap="Blues", vmin=0)
     for (row, column), count in np.ndenumerate(counts):
         colour = "white" if count > counts.max() / 2 else "black"
         axes.text(column, row, str(count), ha="center", va="center", color=colour, size=14)
-    axes.set_xticks([0, 1], CLASSES)
-    axes.set_yticks([0, 1], CLASSES, rotation=90, va="center")
+    axes.set_xticks([0, 1], classes)
+    axes.set_yticks([0, 1], classes, rotation=90, va="center")
     axes.invert_yaxis()
     axes.set(xlabel="Called", ylabel="Labelled", title="Confusion matrix (test)")

@@ -22,11 +22,11 @@ from fededauth_broker import server
 from fededauth_broker.address import BrokerAddress
 from fededauth_coordinator import ledger
 from fededauth_coordinator.config import MIN_VALIDATION_PER_CLASS, RoundSettings
-from fededauth_models.folders import ImageSet, entries_of, read_folder, require_both_classes
+from fededauth_models.folders import ImageSet, entries_of, read_both_classes
 from fededauth_models.metrics import measure
 from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.federation import DEFAULT_IMAGE_SIZE, Trust
+from fededauth_protocol.federation import Trust
 from fededauth_protocol.files import read_json, write_atomically, write_json
 from fededauth_protocol.names import digest_of
 from fededauth_protocol.release import RECORD_FILE, read_release, write_release
@@ -83,7 +83,7 @@ class _Simulation:
         self, scenario: Scenario, run: RunFolder, sites: list[Site], progress: Progress
     ) -> None:
         self._scenario, self._run, self._sites, self._progress = scenario, run, sites, progress
-        self._trust: Trust = run.enrol(sites)
+        self._trust: Trust = run.enrol(sites, scenario.subject)
         self._threads = max(1, (os.cpu_count() or 1) // POOL)
         self._release = ledger.release_folder(run.coordinator, scenario.roles.rounds.count)
         self._notes: list[str] = []
@@ -232,11 +232,10 @@ def _read_inputs(scenario: Scenario) -> tuple[list[Site], ImageSet, str]:
     """Everything is read here first, so that bad input is named before anything starts."""
     entries_of(scenario.data)
     rate = scenario.roles.policy.false_flag_rate
-    folders = [read_golden(scenario.data / "golden", DEFAULT_IMAGE_SIZE, rate)]
+    folders = [read_golden(scenario.data / "golden", scenario.subject, rate)]
     for name, least in (("validation", MIN_VALIDATION_PER_CLASS), ("test", 1)):
-        folders.append(read_folder(scenario.data / name, DEFAULT_IMAGE_SIZE))
-        require_both_classes(folders[-1], scenario.data / name, least)
-    sites = make_sites(scenario, DEFAULT_IMAGE_SIZE)
+        folders.append(read_both_classes(scenario.data / name, scenario.subject, least))
+    sites = make_sites(scenario)
     digests = [images.digest() for images in folders]
     digests += [site.name + site.images.digest() for site in sites]
     return sites, folders[-1], digest_of(" ".join(digests).encode())

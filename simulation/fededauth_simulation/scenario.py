@@ -9,6 +9,7 @@ from fededauth_authenticator.config import ScreenConfig
 from fededauth_coordinator.config import RoundSettings, TrainingSettings
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import Settings
+from fededauth_protocol.subject import Subject
 
 AttackName = Literal["scratch", "patch", "blend", "sine", "label-flip", "backdoor", "overlay"]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -60,6 +61,7 @@ class Scenario(Settings, frozen=True, kw_only=True):
     data: Path
     sites: Path | None = None
     """Ready-made site folders, in place of `population`."""
+    subject: Subject = Subject()
     population: Population = Population()
     seed: Annotated[int, Meta(ge=0)] = 0
     roles: RoleSettings = RoleSettings()

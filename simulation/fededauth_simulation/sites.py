@@ -10,7 +10,8 @@ from PIL import Image
 from fededauth_models.folders import ImageSet, Labels, entries_of, printable, read_folder
 from fededauth_models.images import Pixels
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.names import CLASSES, ROLES
+from fededauth_protocol.names import ROLES
+from fededauth_protocol.subject import DEFAULT_CLASSES, Subject
 from fededauth_simulation import splits
 from fededauth_simulation.attacks import poison
 from fededauth_simulation.cameras import Camera
@@ -29,10 +30,10 @@ class Site:
     """Where the images lie, unless the simulation made them."""
 
 
-def make_sites(scenario: Scenario, image_size: int) -> list[Site]:
+def make_sites(scenario: Scenario) -> list[Site]:
     if scenario.sites:
-        return _read_sites(scenario.sites, image_size)
-    train = read_folder(scenario.data / "train", image_size)
+        return _read_sites(scenario.sites, scenario.subject)
+    train = read_folder(scenario.data / "train", scenario.subject)
     makers = None
     if scenario.population.split == "maker":
         files = [f"train/{file}" for file in train.files]
@@ -65,19 +66,21 @@ def deal(
         if turn < poisoned:
             pixels, labels = poison(pixels, labels, population.attack, turn, own)
         name = f"site-{number + 1:0{max(2, len(str(agents)))}d}"
-        files = tuple(f"{CLASSES[label]}/{index:05d}.png" for index, label in enumerate(labels))
+        files = tuple(train.files[row] for row in share)
         sites.append(Site(name, name, ImageSet(pixels, labels, files), turn < poisoned))
     return sorted(sites, key=lambda site: site.name)
 
 
-def write_folder(folder: Path, pixels: Pixels, labels: Labels) -> None:
-    for name in CLASSES:
+def write_folder(
+    folder: Path, pixels: Pixels, labels: Labels, classes: tuple[str, str] = DEFAULT_CLASSES
+) -> None:
+    for name in classes:
         (folder / name).mkdir(parents=True, exist_ok=True)
     for index, (image, label) in enumerate(zip(pixels, labels, strict=True)):
-        Image.fromarray(image).save(folder / CLASSES[label] / f"{index:05d}.png", compress_level=1)
+        Image.fromarray(image).save(folder / classes[label] / f"{index:05d}.png", compress_level=1)
 
 
-def _read_sites(parent: Path, image_size: int) -> list[Site]:
+def _read_sites(parent: Path, subject: Subject) -> list[Site]:
     folders = [entry for entry in entries_of(parent) if entry.is_dir()]
     if not 0 < len(folders) <= MAX_AGENTS:
         raise InputError(f"{parent} has {len(folders)} site folders, and needs 1 to {MAX_AGENTS}.")
@@ -89,6 +92,6 @@ def _read_sites(parent: Path, image_size: int) -> list[Site]:
             copies += 1
             site_id = f"{stem}-{copies}"
         taken.add(site_id)
-        images = read_folder(folder, image_size)
+        images = read_folder(folder, subject)
         sites.append(Site(printable(folder.name), site_id, images, folder=folder.absolute()))
     return sites
