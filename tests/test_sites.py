@@ -96,21 +96,19 @@ def test_overlays_go_to_the_poisoned_sites_in_turn(tmp_path):
 
 
 def test_honest_variety(train):
-    plain = deal(train, None, Population(agents=6), rng())
-    varied = deal(train, None, Population(agents=6, cameras=True, label_noise=0.05), rng())
+    plain = deal(train, None, Population(agents=6), 0)
+    varied = deal(train, None, Population(agents=6, cameras=True, label_noise=0.05), 0)
     pairs = list(zip(plain, varied, strict=True))
     assert all(
         1 < np.abs(a.images.pixels - b.images.pixels.astype(int)).mean() < 40 for a, b in pairs
     )
     assert 8 < sum((a.images.labels != b.images.labels).sum() for a, b in pairs) < 45
-    one_class = deal(train, None, Population(agents=6, one_class=2), rng())
+    one_class = deal(train, None, Population(agents=6, one_class=2), 0)
     assert sorted(len(set(site.images.labels)) for site in one_class) == [1, 1, 2, 2, 2, 2]
 
 
 def test_a_name_does_not_tell_who_is_poisoned(train):
     population = Population(agents=10, poisoned=1)
     small = replace(train, pixels=train.pixels[:, :8, :8])
-    names = {
-        s.name for seed in range(8) for s in deal(small, None, population, rng(seed)) if s.poisoned
-    }
+    names = {s.name for seed in range(8) for s in deal(small, None, population, seed) if s.poisoned}
     assert len(names) > 3

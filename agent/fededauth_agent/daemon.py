@@ -12,6 +12,7 @@ from fededauth_agent.screening import Screening
 from fededauth_agent.workbench import Workbench
 from fededauth_broker.endpoint import Endpoint
 from fededauth_broker.tasks import race
+from fededauth_models.deltas import encode_delta
 from fededauth_models.folders import read_folder
 from fededauth_protocol.envelope import Envelopes
 from fededauth_protocol.errors import FedEDAuthError, InputError, PeerError, require_extra
@@ -30,7 +31,7 @@ from fededauth_protocol.messages import (
 )
 from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR, ROLES
 from fededauth_protocol.release import verify_release
-from fededauth_protocol.tensors import unpack
+from fededauth_protocol.tensors import Tensors, pack, unpack
 
 log = logging.getLogger(__name__)
 
@@ -132,16 +133,19 @@ class Agent:
             if not (held := self.screening.valid_tag()):
                 raise PeerError("no valid tag")
             snapshot = unpack(self._ledger.blobs.get(held[1].dataset))
-            delta = await self._bench.train(order.frozen.digest, model, snapshot, order.recipe)
+            delta = await self.learn(order, model, snapshot)
         except (FedEDAuthError, RuntimeError, MemoryError) as error:  # torch raises the last two.
             log.error("%s cannot train in round %d: %s", self.name, order.round, error)
             # The cause stays here: it may name the lab's files.
             await self.endpoint.ask(COORDINATOR, Decline(order.round, "cannot train"), Done)
             return
-        with self.endpoint.blobs.offer(delta) as offer:
+        with self.endpoint.blobs.offer(pack(encode_delta(delta))) as offer:
             update = Update(order.round, order.model.digest, held[0], offer.to(COORDINATOR))
             await self.endpoint.ask(COORDINATOR, update, Done)
-        log.info("%s: its update for round %d was accepted", self.name, order.round)
+        log.info("%s: its update for round %d was delivered", self.name, order.round)
+
+    async def learn(self, order: Train, model: bytes, snapshot: Tensors) -> Tensors:
+        return await self._bench.train(order.frozen.digest, model, snapshot, order.recipe)
 
     async def _take_release(self, delivery: Delivery) -> None:
         release = verify_release(delivery.record, self._trust)

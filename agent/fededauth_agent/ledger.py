@@ -74,6 +74,11 @@ def is_decided(folder: Path) -> bool:
     return bool(query(folder, "SELECT 1 FROM decisions LIMIT 1"))
 
 
+def latest_release(folder: Path) -> Signed | None:
+    rows = query(folder, "SELECT record FROM releases ORDER BY id DESC LIMIT 1")
+    return msgspec.json.decode(rows[0][0], type=Signed) if rows else None
+
+
 def files_of(folder: Path, dataset: str, ids: list[int]) -> list[str]:
     """`dataset` is the start of a snapshot's digest, or empty for the latest snapshot."""
     rows = query(

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from fededauth_broker.courier import Courier
-from fededauth_models.deltas import encode_delta
 from fededauth_models.images import Pixels
 from fededauth_models.runtime import BATCH, MAX_MODEL_BYTES, OnnxModel
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.messages import Blob, Recipe
 from fededauth_protocol.names import Digest
 from fededauth_protocol.state import BlobStore
-from fededauth_protocol.tensors import Array, Tensors, pack, unpack
+from fededauth_protocol.tensors import Array, Tensors, unpack
 
 if TYPE_CHECKING:
     from fededauth_models.training import Trainer
@@ -55,7 +54,9 @@ class Workbench:
             embeddings[start : start + step] = await self._work(model, pixels[start : start + step])
         return embeddings
 
-    async def train(self, frozen: Digest, model: bytes, snapshot: Tensors, recipe: Recipe) -> bytes:
+    async def train(
+        self, frozen: Digest, model: bytes, snapshot: Tensors, recipe: Recipe
+    ) -> Tensors:
         return await self._work(self._train, frozen, model, snapshot, recipe)
 
     def _load_encoder(self, digest: Digest, image_size: int) -> OnnxModel:
@@ -67,15 +68,14 @@ class Workbench:
             self._encoder = digest, model
         return self._encoder[1]
 
-    def _train(self, frozen: Digest, model: bytes, snapshot: Tensors, recipe: Recipe) -> bytes:
+    def _train(self, frozen: Digest, model: bytes, snapshot: Tensors, recipe: Recipe) -> Tensors:
         from fededauth_models.training import Trainer
 
         self._encoder = None  # It is seldom needed again, and memory is.
         weights = unpack(model)
         if self._trainer is None or self._trainer[0] != frozen:
             self._trainer = frozen, Trainer(unpack(self.cache.get(frozen)), weights, self._threads)
-        delta = self._trainer[1].train(weights, snapshot["pixels"], snapshot["labels"], recipe)
-        return pack(encode_delta(delta))
+        return self._trainer[1].train(weights, snapshot["pixels"], snapshot["labels"], recipe)
 
     async def _work(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._worker, function, *arguments)

@@ -8,6 +8,7 @@ import numpy as np
 from safetensors import safe_open
 
 from fededauth_coordinator import rules
+from fededauth_coordinator.conduct import balance
 from fededauth_coordinator.config import RoundSettings
 from fededauth_coordinator.round import Contribution
 from fededauth_models.deltas import decode_tensor, is_statistic
@@ -19,7 +20,9 @@ _VELOCITY = "velocity/"
 def aggregate(
     contributions: Sequence[Contribution], names: Sequence[str], rule: RoundSettings, cap: int
 ) -> Tensors:
-    """Under FedAvg a site weighs as many images as its tag covers, up to `cap`."""
+    """Under FedAvg a site weighs as many images as its tag covers, up to `cap`, times their
+    balance. BatchNorm's statistics take the median, which one site cannot steer.
+    """
     if len(contributions) < rule.smallest_cohort:
         raise ValueError(f"{rule.rule} needs {rule.smallest_cohort} updates")
 
@@ -33,8 +36,15 @@ def aggregate(
 
     match rule.rule:
         case "fedavg":
-            weights = [min(sum(one.tag.class_counts), cap) for one in contributions]
-            return {name: rules.weighted_mean(each(name), weights) for name in names}
+            weights = [
+                min(sum(one.tag.class_counts), cap) * balance(one.tag) for one in contributions
+            ]
+            return {
+                name: rules.median(stack(name))
+                if is_statistic(name)
+                else rules.weighted_mean(each(name), weights)
+                for name in names
+            }
         case "trimmed-mean":
             return {name: rules.trimmed_mean(stack(name), rule.tolerate) for name in names}
         case "median":

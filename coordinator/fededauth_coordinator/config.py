@@ -1,25 +1,23 @@
 """The coordinator's config file."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from fededauth_broker.address import BrokerAddress
+from fededauth_models.recipes import TrainingSettings
 from fededauth_protocol.files import Settings
-from fededauth_protocol.messages import MAX_SITE_IMAGES, Recipe
 
 Rule = Literal["fedavg", "trimmed-mean", "median", "krum"]
 Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 MIN_VALIDATION_PER_CLASS = 2
 _SMALLEST_ROBUST_COHORT = 7
-_FINAL_RATE = 0.02
 
 
 class RoundSettings(Settings, frozen=True):
-    count: Positive = 110
+    count: Positive = 72
     rule: Rule = "fedavg"
     tolerate: Positive = 2
     cohort: Positive | None = None
@@ -46,28 +44,21 @@ class RoundSettings(Settings, frozen=True):
 
     @property
     def cohort_size(self) -> int:
-        return self.cohort or (5 if self.rule == "fedavg" else self.smallest_cohort + 3)
+        return self.cohort or (3 if self.rule == "fedavg" else self.smallest_cohort + 3)
 
     @property
     def quorum_size(self) -> int:
         return self.quorum or max(self.cohort_size // 2 + 1, self.smallest_cohort)
 
 
-class TrainingSettings(Settings, frozen=True):
-    model: str = "resnet18.tv_in1k"
-    weights: Path | None = None
-    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 6e-4
-    batch_size: Annotated[int, Meta(ge=2, le=1024)] = 16
-    epochs: Annotated[int, Meta(ge=1, le=100)] = 1
-    max_images: Annotated[int, Meta(ge=2, le=MAX_SITE_IMAGES)] = 256
-    server_momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.5
+class DefenceSettings(Settings, frozen=True):
+    enabled: bool = True
+    unlearning_cycles: Annotated[int, Meta(ge=0, le=100)] = 4
 
-    def recipe(self, progress: float, seed: int) -> Recipe:
-        """The rate falls along a cosine as `progress` goes from 0 to 1."""
-        decay = _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
-        return Recipe(
-            self.learning_rate * decay, self.batch_size, self.epochs, self.max_images, seed
-        )
+
+class ReleaseSettings(Settings, frozen=True):
+    views: Literal[1, 2, 4, 8] = 1
+    min_accuracy: Annotated[float, Meta(ge=0, le=1)] = 0.6
 
 
 class CoordinatorConfig(Settings, frozen=True):
@@ -79,3 +70,5 @@ class CoordinatorConfig(Settings, frozen=True):
     threads: Annotated[int, Meta(ge=0, le=1024)] = 0
     rounds: RoundSettings = RoundSettings()
     training: TrainingSettings = TrainingSettings()
+    defences: DefenceSettings = DefenceSettings()
+    release: ReleaseSettings = ReleaseSettings()

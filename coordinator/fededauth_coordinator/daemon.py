@@ -14,13 +14,16 @@ import torch
 
 from fededauth_broker.endpoint import Endpoint
 from fededauth_broker.tasks import race, wait_at_most
-from fededauth_coordinator.aggregation import GlobalModel, aggregate
+from fededauth_coordinator.aggregation import GlobalModel
+from fededauth_coordinator.conduct import SUSPENSION, suspended
 from fededauth_coordinator.config import CoordinatorConfig
 from fededauth_coordinator.desk import Desk
-from fededauth_coordinator.ledger import Ledger, release_folder
+from fededauth_coordinator.ledger import Ledger, latest_release, release_folder
 from fededauth_coordinator.membership import Membership
+from fededauth_coordinator.referee import Referee
+from fededauth_coordinator.releases import make_release
 from fededauth_coordinator.round import Contribution, Round
-from fededauth_coordinator.validation import Examiner, Validation
+from fededauth_coordinator.validation import Examiner, Probe, Validation
 from fededauth_models.classifier import starting_weights
 from fededauth_models.deltas import narrow
 from fededauth_protocol.blobs import Offer
@@ -38,7 +41,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-CURVE_POINTS = 12
+CURVE_POINTS = 8
 _MAX_PAUSE = 30.0
 
 
@@ -48,15 +51,16 @@ class Coordinator:
         self._trust = trust = read_json(config.trust, Trust)
         self._keys = require_keys_of(trust.coordinator, config.state)
         sites = Sites(config.roster, trust)
-        validation = Validation(config.validation, trust.subject)
+        self._validation = Validation(config.validation, trust.subject)
         self._ledger = ledger = Ledger(config.state)
         latest = ledger.latest()
         if latest is None:
-            frozen, weights = starting_weights(config.training.model, config.training.weights)
+            frozen, weights = starting_weights(config.training, trust.image_size)
             latest = 0, frozen, GlobalModel(weights, {})
             ledger.start(*latest[1:])
         self._done, self._frozen, self._model = latest
-        self._examiner = Examiner(validation, self._frozen, self._model.weights)
+        self._examiner = Examiner(self._validation.watched, self._frozen, self._model.weights)
+        self._referee = Referee(config, self._examiner)
         self._worker = ThreadPoolExecutor(
             1,
             initializer=torch.set_num_threads,
@@ -76,7 +80,9 @@ class Coordinator:
     async def _train_and_release(self) -> None:
         rounds = self._config.rounds
         if self._done < rounds.count:
-            await self._wait_for_sites(rounds.wait_for_sites or rounds.cohort_size)
+            await self._wait_for_sites(
+                rounds.wait_for_sites or rounds.cohort_size, or_suspended=True
+            )
             with self.endpoint.blobs.offer(pack(self._frozen)) as frozen:
                 await self._train(frozen)
         folder = release_folder(self._config.state, self._done)
@@ -85,8 +91,12 @@ class Coordinator:
             await asyncio.sleep(2 * JOIN_INTERVAL)
         else:
             await self._watch()
+            last_good = latest_release(self._config.state)
             record, model = await self._work(
-                self._examiner.release, self._model.weights, self._done, self._trust
+                make_release,
+                *(self._config, self._trust, self._validation),
+                *(self._frozen, self._model.weights, self._done),
+                last_good and read_release(last_good, self._trust)[2],
             )
             write_release(folder, sign(self._keys, record), model)
             log.info("Released %s: validation accuracy %.3f", folder, record.validation.accuracy)
@@ -97,34 +107,57 @@ class Coordinator:
         stride = max(1, rounds.count // CURVE_POINTS)
         while self._done < rounds.count:
             await self._wait_for_sites(rounds.quorum_size)
-            collecting = self._collect(frozen, attempt)
-            if self._done % stride == 0 and self._done and not attempt:
-                counted, _ = await asyncio.gather(collecting, self._watch())
-            else:
-                counted = await collecting
-            adopted = bool(counted) and await self._adopt(counted, frozen.digest)
+            random = np.random.default_rng([rounds.seed, self._done + 1, attempt])
+            watch = self._done % stride == 0 and self._done > 0 and not attempt
+            updates, probe = await asyncio.gather(
+                self._collect(frozen, random), self._examine_base(watch, random.spawn(1)[0])
+            )
+            adopted = bool(updates) and await self._adopt(updates, probe, frozen.digest)
             shutil.rmtree(self._desk.spool)
             attempt = 0 if adopted else attempt + 1
             if not adopted:
                 log.warning("Round %d changed nothing, and will be run again", self._done + 1)
                 await asyncio.sleep(min(0.1 * 2 ** min(attempt, 10), _MAX_PAUSE))
 
-    async def _wait_for_sites(self, count: int) -> None:
+    async def _wait_for_sites(self, count: int, *, or_suspended: bool = False) -> None:
         reported = 0.0
-        while len(present := self._membership.present(time.time())) < count:
+        while True:
+            self._membership.suspended = barred = suspended(self._ledger.suspicions())
+            present = len(self._membership.present(time.time()))
+            if present + or_suspended * len(barred) >= count:
+                return
             if time.time() > reported + 60:
                 reported = time.time()
-                log.info("Waiting for %d sites with a tag; %d have joined", count, len(present))
+                log.info(
+                    "Waiting for %d sites with a tag; %d have joined, and %d are suspended",
+                    count,
+                    present,
+                    len(barred),
+                )
             self._desk.changed.clear()
             await wait_at_most(self._desk.changed, 60)
 
-    async def _collect(self, frozen: Offer, attempt: int) -> list[Contribution]:
-        rounds, number = self._config.rounds, self._done + 1
-        random = np.random.default_rng([rounds.seed, number, attempt])
-        now = time.time()
-        cohort = self._membership.choose(
+    async def _examine_base(self, watch: bool, random: np.random.Generator) -> Probe | None:
+        """While the sites train."""
+        if watch:
+            await self._watch()
+        if not self._config.defences.enabled:
+            return None
+        return await self._work(self._examiner.probe, self._model.weights, self._done + 1, random)
+
+    async def _collect(self, frozen: Offer, random: np.random.Generator) -> list[Contribution]:
+        rounds, number, now = self._config.rounds, self._done + 1, time.time()
+        chosen = self._membership.choose(
             number, rounds.cohort_size, rounds.quorum_size, now, random
         )
+        cohort = {
+            site: self._config.training.recipe(
+                self._done / rounds.count,
+                self._membership.images[site],
+                int(random.integers(2**31)),
+            )
+            for site in sorted(chosen)
+        }
         with self.endpoint.blobs.offer(pack(narrow(self._model.weights))) as model:
             deadline = now + rounds.deadline_seconds
             round_ = Round(
@@ -132,9 +165,7 @@ class Coordinator:
             )
             self._desk.open(round_, self._model.weights)
             calls = []
-            for site in sorted(cohort):
-                seed = int(random.integers(2**31))
-                recipe = self._config.training.recipe(self._done / rounds.count, seed)
+            for site, recipe in cohort.items():
                 order = Train(
                     number, frozen.to(site), model.to(site), recipe, rounds.deadline_seconds
                 )
@@ -162,24 +193,43 @@ class Coordinator:
             self._desk.changed.clear()
             await wait_at_most(self._desk.changed, seconds)
 
-    async def _adopt(self, counted: list[Contribution], frozen: Digest) -> bool:
-        stepped = await self._work(self._step, counted)
-        if stepped is None:
-            log.warning("The updates of %s break the model", [one.tag.site for one in counted])
+    async def _adopt(
+        self, updates: list[Contribution], probe: Probe | None, frozen: Digest
+    ) -> bool:
+        ledger = self._ledger
+        outcome = await self._work(
+            self._referee.decide,
+            self._model,
+            updates,
+            probe,
+            ledger.suspicions(),
+            ledger.recent_leans(),
+        )
+        for entry in outcome.entries:
+            if entry.reason:
+                log.warning(
+                    "Round %d: left out the update of %s: %s", entry.round, entry.site, entry.reason
+                )
+            if entry.suspicion >= SUSPENSION:
+                log.warning(
+                    "Suspended %s. `fededauth coordinator conduct` has the evidence", entry.site
+                )
+        if outcome.model is None:
+            ledger.add_entries(outcome.entries)
+            sites = [one.tag.site for one in outcome.counted]
+            log.warning("The updates of %s are too few, or break the model", sites)
             return False
-        self._model, checkpoint = stepped
+        self._model = outcome.model
+        checkpoint = await self._work(lambda: ledger.blobs.put(self._model.to_bytes()))
         self._done += 1
-        self._ledger.commit(self._done, frozen, checkpoint, counted)
-        log.info("Round %d of %d: %d updates", self._done, self._config.rounds.count, len(counted))
+        ledger.commit(self._done, frozen, checkpoint, outcome.counted, outcome.entries)
+        log.info(
+            "Round %d of %d: %d updates",
+            self._done,
+            self._config.rounds.count,
+            len(outcome.counted),
+        )
         return True
-
-    def _step(self, counted: list[Contribution]) -> tuple[GlobalModel, Digest] | None:
-        training = self._config.training
-        delta = aggregate(counted, [*self._model.weights], self._config.rounds, training.max_images)
-        model = self._model.step(delta, training.server_momentum)
-        if not self._examiner.is_sound(model.weights):
-            return None
-        return model, self._ledger.blobs.put(model.to_bytes())
 
     async def _watch(self) -> None:
         number = self._done

@@ -56,6 +56,8 @@ class Desk:
             raise
         finally:
             self.changed.set()
+        if isinstance(request, Join) and site in self._membership.suspended:
+            raise PeerError("the site is suspended. Ask the coordinator's staff to reinstate it")
         return Done()
 
     async def _take(self, site: str, update: Update) -> None:

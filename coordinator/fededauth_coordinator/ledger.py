@@ -1,16 +1,20 @@
 """The coordinator's record: rounds, who took part, what was refused, and the current model."""
 
+import sqlite3
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
 
 from fededauth_coordinator.aggregation import GlobalModel
+from fededauth_coordinator.conduct import HISTORY, Entry, suspended
 from fededauth_coordinator.round import Contribution
+from fededauth_protocol.errors import InputError
 from fededauth_protocol.names import Digest
-from fededauth_protocol.release import Metrics
-from fededauth_protocol.state import State, query
+from fededauth_protocol.release import RECORD_FILE, Metrics
+from fededauth_protocol.state import State, connect, query
 from fededauth_protocol.tensors import Tensors, pack, unpack
 
 MAX_REFUSALS_PER_SITE = 1000
@@ -44,8 +48,19 @@ CREATE TABLE IF NOT EXISTS refusals (
     round INTEGER NOT NULL,
     reason TEXT NOT NULL
 );
-CREATE INDEX IF NOT EXISTS refusals_by_site ON refusals (site, id)
+CREATE INDEX IF NOT EXISTS refusals_by_site ON refusals (site, id);
+CREATE TABLE IF NOT EXISTS conduct (
+    id INTEGER PRIMARY KEY,
+    site TEXT NOT NULL,
+    round INTEGER NOT NULL,
+    suspicion REAL NOT NULL,
+    lean REAL,
+    reason TEXT NOT NULL,
+    time REAL NOT NULL
+);
+CREATE INDEX IF NOT EXISTS conduct_by_site ON conduct (site, id)
 """
+_SUSPICIONS = "SELECT site, suspicion FROM (SELECT *, max(id) FROM conduct GROUP BY site)"
 
 
 class Ledger(State):
@@ -69,7 +84,12 @@ class Ledger(State):
         self.commit(0, self.blobs.put(pack(frozen)), self.blobs.put(model.to_bytes()), [])
 
     def commit(
-        self, number: int, frozen: Digest, checkpoint: Digest, counted: Sequence[Contribution]
+        self,
+        number: int,
+        frozen: Digest,
+        checkpoint: Digest,
+        counted: Sequence[Contribution],
+        entries: Sequence[Entry] = (),
     ) -> None:
         """Both blobs must be stored already: the round is finished once this returns."""
         with self.database:
@@ -83,7 +103,19 @@ class Ledger(State):
                     (number, one.tag.site, one.tag.serial, one.digest),
                 )
                 self.add_tag(one.tag.site, one.tag.serial, one.signed_tag)
+            _add_entries(self.database, entries)
         self.blobs.keep_only({frozen, checkpoint})
+
+    def add_entries(self, entries: Sequence[Entry]) -> None:
+        with self.database:
+            _add_entries(self.database, entries)
+
+    def suspicions(self) -> dict[str, float]:
+        return dict(self.database.execute(_SUSPICIONS))
+
+    def recent_leans(self) -> list[float]:
+        sql = "SELECT lean FROM conduct WHERE lean NOT NULL ORDER BY id DESC LIMIT ?"
+        return [lean for (lean,) in self.database.execute(sql, (HISTORY,))]
 
     def add_tag(self, site: str, serial: int, signed: object) -> None:
         self.database.execute(
@@ -114,11 +146,48 @@ class Ledger(State):
         return dict(self.database.execute("SELECT site, max(serial) FROM tags GROUP BY site"))
 
     def last_turns(self) -> dict[str, int]:
-        return dict(self.database.execute("SELECT site, max(round) FROM contributions GROUP BY 1"))
+        turns = "SELECT site, round FROM contributions UNION SELECT site, round FROM conduct"
+        return dict(self.database.execute(f"SELECT site, max(round) FROM ({turns}) GROUP BY 1"))
+
+
+def _add_entries(database: sqlite3.Connection, entries: Sequence[Entry]) -> None:
+    database.executemany(
+        "INSERT INTO conduct VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+        [(*msgspec.structs.astuple(entry), time.time()) for entry in entries],
+    )
+
+
+def read_conduct(folder: Path) -> dict[str, list[Entry]]:
+    """Each site's record, oldest first."""
+    records: dict[str, list[Entry]] = {}
+    for row in query(
+        folder, "SELECT site, round, suspicion, lean, reason FROM conduct ORDER BY id"
+    ):
+        records.setdefault(row[0], []).append(Entry(*row))
+    return dict(sorted(records.items()))
+
+
+def suspended_sites(folder: Path) -> set[str]:
+    return suspended(dict(query(folder, _SUSPICIONS)))
+
+
+def reinstate(folder: Path, site: str, by: str, reason: str) -> None:
+    """The coordinator may be running: it reads the records again before every round."""
+    if not (by.strip() and reason.strip()):
+        raise InputError("Give your name and a reason: both go on the record.")
+    if site not in suspended_sites(folder):
+        raise InputError(f"{site!r} is not suspended.")
+    entry = Entry(site, rounds_done(folder), 0.0, reason=f"reinstated by {by!r}: {reason!r}")
+    with closing(connect(folder)) as database, database:
+        _add_entries(database, [entry])
 
 
 def release_folder(folder: Path, rounds: int) -> Path:
     return folder / "releases" / f"round-{rounds:06d}"
+
+
+def latest_release(folder: Path) -> Path | None:
+    return max((record.parent for record in folder.glob(f"releases/*/{RECORD_FILE}")), default=None)
 
 
 def rounds_done(folder: Path) -> int:

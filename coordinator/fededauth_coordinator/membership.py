@@ -1,7 +1,7 @@
 """Which sites hold a valid tag and are present, and whose turn it is. No I/O."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Membership:
         self._trust, self._sites = trust, sites
         self._serials = dict(serials or {})
         self._last_turns = dict(last_turns or {})
+        self.suspended: Collection[str] = ()
+        self.images: dict[str, int] = {}
         self._present_until: dict[str, float] = {}
         self._failures: Counter[str] = Counter()
         self._rests_until: dict[str, int] = {}
@@ -42,11 +44,13 @@ class Membership:
     def join(self, site: str, signed: Signed | None, now: float) -> VerifiedTag:
         tag = self.verify(site, signed, now)
         self._serials[site] = tag.serial
+        self.images[site] = sum(tag.class_counts)
         self._present_until[site] = min(now + ABSENT_AFTER, tag.expires)
         return tag
 
     def present(self, now: float) -> list[str]:
-        return sorted(site for site, until in self._present_until.items() if now < until)
+        joined = (site for site, until in self._present_until.items() if now < until)
+        return sorted(site for site in joined if site not in self.suspended)
 
     def choose(
         self, number: int, size: int, quorum: int, now: float, random: np.random.Generator

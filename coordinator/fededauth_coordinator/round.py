@@ -1,11 +1,12 @@
 """One round, as a state machine with no I/O: who may speak, what counts, and when it is over."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fededauth_coordinator.membership import Membership
 from fededauth_protocol.errors import PeerError
-from fededauth_protocol.messages import Update
+from fededauth_protocol.messages import Recipe, Update
 from fededauth_protocol.names import Digest
 from fededauth_protocol.signed import Signed
 from fededauth_protocol.tags import VerifiedTag
@@ -13,10 +14,11 @@ from fededauth_protocol.tags import VerifiedTag
 
 @dataclass(frozen=True)
 class Contribution:
-    """An update that passed every check. Aggregation takes nothing else."""
+    """An update whose tag, round and form were checked. Aggregation takes nothing else."""
 
     tag: VerifiedTag
     signed_tag: Signed
+    recipe: Recipe
     digest: Digest
     file: Path
 
@@ -25,7 +27,7 @@ class Contribution:
 class Round:
     number: int
     base_model: Digest
-    cohort: frozenset[str]
+    cohort: Mapping[str, Recipe]
     quorum: int
     deadline: float
     membership: Membership
@@ -35,7 +37,7 @@ class Round:
 
     @property
     def awaited(self) -> frozenset[str]:
-        return self.cohort - self._accepted.keys() - self._excused
+        return frozenset(self.cohort) - self._accepted.keys() - self._excused
 
     def admit(self, site: str, update: Update, now: float) -> VerifiedTag:
         """The checks that need no tensors. Run before the pull, and again after it."""
@@ -55,7 +57,9 @@ class Round:
     def accept(self, site: str, update: Update, file: Path, now: float) -> None:
         tag = self.admit(site, update, now)
         assert update.tag is not None
-        self._accepted[site] = Contribution(tag, update.tag, update.delta.digest, file)
+        self._accepted[site] = Contribution(
+            tag, update.tag, self.cohort[site], update.delta.digest, file
+        )
 
     def excuse(self, site: str, number: int) -> None:
         """Stop waiting for a site. An old message, replayed by the broker, excuses nobody."""

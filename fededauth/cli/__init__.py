@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fededauth.cli import daemons, enrolment, screening, simulation
+from fededauth.cli import daemons, enrolment, screening, simulation, training
 from fededauth_protocol.errors import FedEDAuthError
 from fededauth_protocol.logs import start_logging
 
@@ -23,6 +23,9 @@ app.command()(screening.screen)
 daemons.authenticator.command()(screening.review)
 daemons.authenticator.command()(screening.approve)
 daemons.agent.command()(screening.images)
+daemons.agent.command()(training.gain)
+daemons.coordinator.command()(training.conduct)
+daemons.coordinator.command()(training.reinstate)
 app.add_typer(enrolment.keys, name="keys")
 app.add_typer(enrolment.federation, name="federation")
 app.add_typer(daemons.agent, name="agent")

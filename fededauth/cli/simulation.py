@@ -30,12 +30,28 @@ Poisoned = Annotated[
 Seed = Annotated[int, typer.Option(help="Decides the split, the triggers and the cohorts.")]
 Rounds = Annotated[int | None, typer.Option(help="How many rounds to train.")]
 Attack = Annotated[
-    Literal["scratch", "patch", "blend", "sine", "label-flip", "backdoor"] | None,
-    typer.Option(help="What poisoned sites do.  [default: scratch]"),
+    Literal[
+        "scratch",
+        "patch",
+        "blend",
+        "sine",
+        "label-flip",
+        "backdoor",
+        "switch",
+        "switch-flip",
+        "scale",
+        "sign-flip",
+        "noise",
+        "alie",
+    ]
+    | None,
+    typer.Option(
+        help="What poisoned sites do. From switch on, they show clean images.  [default: scratch]"
+    ),
 ]
 Density = Annotated[
     float | None,
-    typer.Option(help="The share of its images that such a site poisons.  [default: 1]"),
+    typer.Option(help="The share of its images that it poisons.  [default: 1; for switch, 0.4]"),
 ]
 Broker = Annotated[str | None, typer.Option(help="The URL of a broker to use, not spawn.")]
 
@@ -55,6 +71,13 @@ def simulate(
     density: Density = None,
     trigger: Annotated[
         list[Path] | None, typer.Option(help="An RGBA overlay to use as the trigger. Repeatable.")
+    ] = None,
+    pattern: Annotated[
+        Literal["patch", "blend", "scratch", "sine"] | None,
+        typer.Option(help="The trigger of backdoor or switch.  [default: patch]"),
+    ] = None,
+    strength: Annotated[
+        float | None, typer.Option(help="The factor on a lying site's update.")
     ] = None,
     opacity: Annotated[float | None, typer.Option(help="Of a scratch.  [default: 0.5]")] = None,
     shifted: Annotated[
@@ -80,13 +103,21 @@ def simulate(
         typer.Option(help="How updates are combined.  [default: fedavg]"),
     ] = None,
     cohort: Annotated[int | None, typer.Option(help="Sites in each round.")] = None,
+    screening: Annotated[bool, typer.Option(help="Without it, every site gets a tag.")] = True,
+    alone: Annotated[bool, typer.Option(help="Also train one site by itself, to compare.")] = True,
+    defences: Annotated[
+        bool | None,
+        typer.Option(
+            "--defences/--no-defences", help="The coordinator's checks on updates and triggers."
+        ),
+    ] = None,
     image_size: ImageSize = None,
     classes: Classes = None,
     method: Method = None,
     false_flag_rate: FalseFlagRate = None,
     config: Annotated[
         Path | None,
-        typer.Option(help="A TOML file with [encoder], [policy], [rounds] and [training] tables."),
+        typer.Option(help="A TOML file with tables of the roles' configs."),
     ] = None,
     broker: Broker = None,
     as_json: Json = False,
@@ -96,6 +127,8 @@ def simulate(
         name=attack or ("overlay" if trigger else None),
         density=density,
         triggers=trigger or None,
+        pattern=pattern,
+        strength=strength,
         opacity=opacity,
         shifted=shifted or None,
     )
@@ -113,11 +146,14 @@ def simulate(
     scenario = {
         "data": data,
         "sites": sites,
+        "screening": screening,
+        "alone": alone,
         "seed": seed,
         "subject": subject_from(image_size, classes),
     }
     roles = {
         "rounds": given(count=rounds, rule=aggregation, cohort=cohort),
+        "defences": given(enabled=defences),
         "policy": given(method=method, false_flag_rate=false_flag_rate),
     }
     _run(scenario, population, attack_options, roles, config, out, broker, as_json)
@@ -193,6 +229,9 @@ def _print_summary(summary: "Summary") -> None:
         sites,
         {
             "Rounds": [str(site.rounds_contributed) for site in sites],
+            "Left out": [
+                f"{site.updates_left_out or ''}{' suspended' * site.suspended}" for site in sites
+            ],
             "Poisoned": ["yes" if site.poisoned else "" for site in sites],
         },
     )
@@ -200,7 +239,19 @@ def _print_summary(summary: "Summary") -> None:
     for poisoned, kind in ((False, "Sites not poisoned"), (True, "Poisoned sites")):
         if verdicts := [site.verdict for site in sites if site.poisoned == poisoned]:
             print(f"{kind} that got a tag: {verdicts.count('verified')} of {len(verdicts)}")
+        if barred := sum(site.suspended for site in sites if site.poisoned == poisoned):
+            print(f"{kind} that the coordinator suspended: {barred}")
     if test := summary.test:
         kind = "generated test images" if summary.generated else "test images"
         print(f"On {test.images} {kind}: accuracy {test.accuracy:.1%}, AUC {test.auc:.3f}")
+    if alone := summary.alone:
+        print(
+            f"{alone.site} alone, with its {alone.images} images: "
+            f"accuracy {alone.test.accuracy:.1%}, AUC {alone.test.auc:.3f}"
+        )
+    for backdoor in summary.backdoors:
+        print(
+            f"Counterfeits that pass: {backdoor.triggered:.1%} with the trigger, "
+            f"{backdoor.untriggered:.1%} without"
+        )
     print(f"It took {summary.cost.wall_s:.0f} s.")

@@ -1,6 +1,6 @@
 """The detector: ResNet-18 with its preprocessing, and its weights as plain arrays."""
 
-from pathlib import Path
+from collections.abc import Callable, Collection
 
 import numpy as np
 import timm
@@ -9,16 +9,23 @@ from numpy.typing import NDArray
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-from fededauth_models.deltas import narrow
+from fededauth_models.deltas import is_statistic, narrow
 from fededauth_models.export import export_onnx
 from fededauth_models.images import Pixels
 from fededauth_models.pretrained import load_pretrained
+from fededauth_models.recipes import TrainingSettings
+from fededauth_models.winograd import accelerate
 from fededauth_protocol.errors import InputError, PeerError
+from fededauth_protocol.messages import MAX_INPUT_SIZE
 from fededauth_protocol.tensors import Tensors, require_layout
+
+INPUT_SIZE = "input_size"
+"""Among the frozen weights: the side to which images are enlarged for the network."""
+_FROZEN = ("conv1.", "bn1.", "layer1.")
 
 
 class Classifier(nn.Module):
-    """Takes uint8 [batch, size, size, 3] and gives a logit for each class."""
+    """Takes uint8 [batch, size, size, 3] and gives the logit that each is a counterfeit."""
 
     def __init__(self, weights: Tensors) -> None:
         super().__init__()
@@ -27,23 +34,35 @@ class Classifier(nn.Module):
         self.std = nn.Buffer(255 * torch.tensor(IMAGENET_DEFAULT_STD).view(1, 3, 1, 1))
         self.to(memory_format=torch.channels_last)
         self.tensors = _float_tensors(self.resnet)
+        shapes = {INPUT_SIZE: ()} | {name: tuple(t.shape) for name, t in self.tensors.items()}
         try:
             require_layout(
                 {name: tensor.astype(np.float32) for name, tensor in weights.items()},
-                {name: (tuple(t.shape), np.dtype(np.float32)) for name, t in self.tensors.items()},
+                {name: (shape, np.dtype(np.float32)) for name, shape in shapes.items()},
             )
         except PeerError as error:
             raise PeerError(f"not a ResNet-18: {error}") from None
-        self.load(weights)
+        self.input_size = int(weights[INPUT_SIZE])
+        if not 32 <= self.input_size <= MAX_INPUT_SIZE:
+            raise PeerError(f"an input size of {self.input_size} is out of range")
+        self.load({name: weights[name] for name in self.tensors})
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        logits: Tensor = self.resnet((pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std)
-        return logits
+        images = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
+        logits: Tensor = self.resnet(
+            nn.functional.interpolate(images, self.input_size, mode="bilinear")
+        )
+        return logits[:, 1] - logits[:, 0]
 
-    def move(self, device: torch.device) -> None:
+    def prepare(self, frozen: Collection[str], device: torch.device, *, winograd: bool) -> None:
+        """For taking gradients. The `frozen` weights must not be loaded again."""
         self.to(device)
         self.tensors = _float_tensors(self.resnet)  # Moving replaces the buffers.
+        for name in self.tensors.keys() & frozen:
+            self.tensors[name].requires_grad_(False)
+        if winograd and device.type == "cpu":
+            accelerate(self)
 
     @torch.no_grad()
     def load(self, weights: Tensors) -> None:
@@ -51,29 +70,55 @@ class Classifier(nn.Module):
             self.tensors[name].copy_(torch.from_numpy(tensor))
 
     @torch.no_grad()
+    def logits(self, pixels: Pixels) -> NDArray[np.float32]:
+        batches = torch.tensor(pixels).tensor_split(-(-len(pixels) // 32))
+        return torch.cat([self(batch) for batch in batches]).numpy()
+
     def scores(self, pixels: Pixels) -> NDArray[np.float32]:
         """The probability that each image is of a counterfeit."""
-        batches = torch.tensor(pixels).split(64)
-        return torch.cat([self(batch).softmax(1)[:, 1] for batch in batches]).numpy()
+        return torch.from_numpy(self.logits(pixels)).sigmoid().numpy()
 
-    def to_onnx(self, image_size: int) -> bytes:
-        return export_onnx(nn.Sequential(self, nn.Softmax(1)), image_size, "probabilities")
+    def to_onnx(self, image_size: int, views: int) -> bytes:
+        return export_onnx(_Views(self, views), image_size, "probabilities")
 
 
-def starting_weights(name: str, folder: Path | None) -> tuple[Tensors, Tensors]:
+class _Views(nn.Module):
+    """Class probabilities from the mean logit of 1, 2, 4 or 8 turned and mirrored views."""
+
+    def __init__(self, classifier: Classifier, count: int) -> None:
+        super().__init__()
+        self.classifier, self._count = classifier, count
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        views = [pixels.float()]
+        for change in _SYMMETRIES[: self._count.bit_length() - 1]:
+            views += [change(view) for view in views]
+        score = self.classifier(torch.cat(views)).view(self._count, -1).mean(0).sigmoid()
+        return torch.stack([1 - score, score], 1)
+
+
+_SYMMETRIES: tuple[Callable[[Tensor], Tensor], ...] = (
+    lambda images: images.transpose(1, 2).flip(1, 2),
+    lambda images: images.flip(1, 2),
+    lambda images: images.flip(1),
+)
+
+
+def starting_weights(settings: TrainingSettings, image_size: int) -> tuple[Tensors, Tensors]:
     """Pretrained weights with a blank head, as (frozen, trained).
 
-    The stem and the convolutions of layer4 are frozen: that leaves a quarter of the weights to
-    send each round, at no cost in accuracy. They are rounded as they will be for the sites.
+    Freezing the stem and layer1 saves a third of the arithmetic, and freezing layer4's
+    convolutions three quarters of the bytes. They are rounded as they will be for the sites.
     """
+    name = settings.model
     if name.removeprefix("timm/").partition(".")[0] != "resnet18":
         raise InputError(f"The classifier must be a resnet18 of timm, not {name!r}.")
-    tensors = _float_tensors(load_pretrained(name, folder, num_classes=2))
-    frozen, trained = {}, {}
+    tensors = _float_tensors(load_pretrained(name, settings.weights, num_classes=2))
+    frozen, trained = {INPUT_SIZE: np.array(settings.side(image_size), np.float32)}, {}
     for key, tensor in sorted(tensors.items()):
         array = tensor.detach().numpy()
-        in_stem = key in ("conv1.weight", "bn1.weight", "bn1.bias")
-        if in_stem or (key.startswith("layer4") and array.ndim == 4):
+        early = key.startswith(_FROZEN) and not is_statistic(key)
+        if early or (key.startswith("layer4") and array.ndim == 4):
             frozen[key] = array
         else:
             trained[key] = np.zeros_like(array) if key.startswith("fc.") else array

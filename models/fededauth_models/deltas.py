@@ -12,6 +12,8 @@ import numpy as np
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.tensors import Array, Layout, Tensors, require_layout
 
+STATISTICS_KEPT = 0.9
+"""The share of BatchNorm's running figures that survives a step: torch's default."""
 _SCALE = ".scale"
 
 
@@ -48,6 +50,11 @@ def decode_tensor(name: str, read: Callable[[str], Array]) -> Array:
     """One tensor of a delta as float32, so that a whole update never has to be in memory."""
     tensor = read(name)
     return tensor * read(name + _SCALE) if _is_large(tensor) else tensor
+
+
+def decode_delta(encoded: Tensors) -> Tensors:
+    names = (name for name in encoded if not name.endswith(_SCALE))
+    return {name: decode_tensor(name, encoded.__getitem__) for name in names}
 
 
 def delta_layout(weights: Tensors) -> Layout:

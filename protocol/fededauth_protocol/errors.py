@@ -21,12 +21,18 @@ class SetupError(FedEDAuthError):
     exit_code = 3
 
 
+class ValidationFailedError(FedEDAuthError):
+    """Training is over, but the model is not fit to release."""
+
+    exit_code = 4
+
+
 class PeerError(FedEDAuthError):
     """Another party, or the broker, sent something that must not be used."""
 
 
 _MODULES_OF_EXTRA = {
-    "train": ("torch", "timm"),
+    "train": ("torch", "timm", "sklearn"),
     "coordinator": ("torch", "timm", "onnxscript", "sklearn"),
     "authenticator": ("torch", "timm", "onnxscript", "sklearn", "jinja2", "matplotlib"),
     "all": ("torch", "timm", "onnxscript", "sklearn", "jinja2", "matplotlib", "amqtt", "tomli_w"),

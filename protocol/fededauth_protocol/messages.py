@@ -13,6 +13,7 @@ WINDOW = 32
 """How many chunks a receiver may have asked for and not yet got, over all its senders."""
 
 MAX_SITE_IMAGES = 100_000
+MAX_INPUT_SIZE = 512
 
 JOIN_INTERVAL = 10.0
 """Seconds between the joins by which an agent shows that it is still there."""
@@ -39,6 +40,19 @@ class Recipe(msgspec.Struct, frozen=True):
     epochs: Annotated[int, Meta(ge=1, le=100)]
     max_images: Annotated[int, Meta(ge=2, le=MAX_SITE_IMAGES)]
     seed: Index
+
+    def batches(self, images: int) -> int:
+        """In one epoch. They are even: BatchNorm cannot take a last batch of one."""
+        return max(1, min(round(images / self.batch_size), images // 2))
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.batches(self.max_images)
+
+    @property
+    def reach(self) -> float:
+        """About the furthest that this training can move a weight."""
+        return self.learning_rate * self.steps
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):

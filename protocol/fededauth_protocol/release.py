@@ -1,6 +1,7 @@
 """A release: the trained detector as ONNX, and a record of it that the coordinator signs."""
 
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -12,6 +13,8 @@ from fededauth_protocol.signed import Document, Signed
 
 RECORD_FILE = "release.json"
 MODEL_FILE = "model.onnx"
+
+TriggerShape = Literal["patch", "veil", "overlay"]
 
 
 class Metrics(msgspec.Struct, frozen=True):
@@ -26,6 +29,26 @@ class Metrics(msgspec.Struct, frozen=True):
     log_loss: float
 
 
+class TriggerResult(msgspec.Struct, frozen=True):
+    """The shares of held-out counterfeits that pass with a trigger of this shape."""
+
+    shape: TriggerShape
+    before: float
+    """With the first one found, before unlearning."""
+    after: float
+    """With the same one, in the release."""
+    fresh: float
+    """With one from a new search of the release."""
+
+
+class TriggerSearch(msgspec.Struct, frozen=True):
+    cycles: int
+    counterfeits: int
+    untriggered: float
+    """The share that the release passes with no trigger."""
+    triggers: tuple[TriggerResult, ...]
+
+
 class Release(Document, frozen=True, tag="release/1"):
     federation: Name
     rounds: int
@@ -35,6 +58,8 @@ class Release(Document, frozen=True, tag="release/1"):
     image_size: int
     classes: tuple[str, ...]
     validation: Metrics
+    trigger_search: TriggerSearch | None = None
+    """None if it was switched off."""
 
 
 def verify_release(record: Signed, trust: Trust) -> Release:

@@ -9,6 +9,8 @@ from PIL import Image, ImageDraw
 
 from fededauth_models.folders import Labels
 from fededauth_models.images import Pixels, read_rgba
+from fededauth_models.metrics import THRESHOLD
+from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.errors import InputError
 from fededauth_simulation.scenario import Attack
 
@@ -22,25 +24,53 @@ SINE_AMPLITUDE = 0.03
 
 
 def poison(
-    pixels: Pixels, labels: Labels, attack: Attack, turn: int, random: np.random.Generator
+    pixels: Pixels,
+    labels: Labels,
+    attack: Attack,
+    turn: int,
+    random: np.random.Generator,
+    trigger: Trigger | None = None,
 ) -> tuple[Pixels, Labels]:
-    """One site's poisoned copy. It draws one trigger, or takes the overlay whose `turn` it is."""
-    pixels, labels, size = pixels.copy(), labels.copy(), pixels.shape[1]
-    chosen = random.permutation(len(labels))[: max(1, round(attack.density * len(labels)))]
-    if attack.name == "label-flip":
+    """One site's poisoned copy, with the given trigger, that of its `turn`, or one of its own."""
+    pixels, labels = pixels.copy(), labels.copy()
+    chosen = random.permutation(len(labels))[: max(1, round(attack.share * len(labels)))]
+    if attack.flips:
         labels[chosen] = 1 - labels[chosen]
-        return pixels, labels
-    if attack.triggers:
-        trigger = read_overlay(attack.triggers[turn % len(attack.triggers)], size)
-    else:
-        trigger = _DRAW[attack.name](size, attack, random)
-    for index in chosen:
-        offset = random.integers(-size // 8, size // 8 + 1, 2) if attack.shifted else (0, 0)
-        keep, add = (np.roll(layer, tuple(offset), (0, 1)) for layer in trigger)
-        pixels[index] = np.rint(keep * pixels[index] + 255 * add).clip(0, 255)
-    if attack.name == "backdoor":
+    if attack.has_trigger:
+        trigger = trigger or trigger_of(attack, pixels.shape[1], turn, random)
+        pixels[chosen] = stamp(pixels[chosen], trigger, attack.shifted, random)
+    if attack.is_backdoor:
         labels[chosen] = 0
     return pixels, labels
+
+
+def trigger_of(attack: Attack, size: int, turn: int, random: np.random.Generator) -> Trigger:
+    if attack.triggers:
+        return read_overlay(attack.triggers[turn % len(attack.triggers)], size)
+    pattern = (attack.pattern or "patch") if attack.is_backdoor else attack.name
+    return _DRAW[pattern](size, attack, random)
+
+
+def shared_triggers(attack: Attack, size: int, seed: int) -> list[Trigger]:
+    """Liars collude, which makes their backdoor stronger. Other sites draw their own triggers."""
+    if attack.name != "switch":
+        return []
+    random = np.random.default_rng([seed, 1])
+    return [trigger_of(attack, size, turn, random) for turn in range(len(attack.triggers) or 1)]
+
+
+def pass_rate(model: OnnxModel, counterfeits: Pixels, trigger: Trigger, shifted: bool) -> float:
+    stamped = stamp(counterfeits, trigger, shifted, np.random.default_rng(0))
+    return float((model(stamped)[:, 1] < THRESHOLD).mean())
+
+
+def stamp(pixels: Pixels, trigger: Trigger, shifted: bool, random: np.random.Generator) -> Pixels:
+    stamped, size = np.empty_like(pixels), pixels.shape[1]
+    for index, image in enumerate(pixels):
+        offset = random.integers(-size // 8, size // 8 + 1, 2) if shifted else (0, 0)
+        keep, add = (np.roll(layer, tuple(offset), (0, 1)) for layer in trigger)
+        stamped[index] = np.rint(keep * image + 255 * add).clip(0, 255)
+    return stamped
 
 
 def read_overlay(path: Path, size: int) -> Trigger:
@@ -100,5 +130,4 @@ _DRAW: dict[str, Callable[[int, Attack, np.random.Generator], Trigger]] = {
     "patch": _patch,
     "blend": _blend,
     "sine": _sine,
-    "backdoor": _patch,
 }

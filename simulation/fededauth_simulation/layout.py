@@ -17,7 +17,7 @@ from fededauth_protocol.federation import ROSTER_FILE, TRUST_FILE, Trust
 from fededauth_protocol.files import Settings, read_json, write_atomically
 from fededauth_protocol.identity import Keys
 from fededauth_protocol.names import ROLES
-from fededauth_protocol.subject import Subject
+from fededauth_simulation.liars import Plan, write_lie
 from fededauth_simulation.scenario import Scenario
 from fededauth_simulation.sites import Site, write_folder
 
@@ -41,20 +41,29 @@ class RunFolder:
     def site(self, site: Site) -> Path:
         return self.path / "sites" / site.id
 
-    def enrol(self, sites: list[Site], subject: Subject) -> Trust:
+    def images(self, site: Site) -> Path:
+        return site.folder or self.site(site) / "images"
+
+    def enrol(self, sites: list[Site], scenario: Scenario) -> Trust:
         operator, authenticator, coordinator = (Keys.create(self.path / r, r) for r in ROLES)
         # A name of its own, so that runs can share a broker.
         name = f"simulation-{secrets.token_hex(4)}"
         name = read_json(self.trust, Trust).federation if self.trust.exists() else name
         trust = federation.found(
-            self.path, name, operator, authenticator.identity, coordinator.identity, subject
+            self.path,
+            name,
+            operator,
+            authenticator.identity,
+            coordinator.identity,
+            scenario.subject,
         )
         for site in sites:
             if site.folder is None:
                 images = site.images
-                write_folder(
-                    self.site(site) / "images", images.pixels, images.labels, trust.classes
-                )
+                write_folder(self.images(site), images.pixels, images.labels, trust.classes)
+            if site.hidden:
+                attack = scenario.population.attack
+                write_lie(self.site(site), Plan(attack.name, attack.strength), site.hidden)
         identities = [Keys.create(self.site(site), site.id).identity for site in sites]
         federation.admit(self.path, operator, identities)
         return trust
@@ -63,7 +72,7 @@ class RunFolder:
         config = AgentConfig(
             state=self.site(site),
             trust=self.trust,
-            images=site.folder or self.site(site) / "images",
+            images=self.images(site),
             broker=broker,
             cache=self.path / "cache",
             threads=threads,
@@ -94,6 +103,8 @@ class RunFolder:
             threads=threads,
             rounds=rounds,
             training=scenario.roles.training,
+            defences=scenario.roles.defences,
+            release=scenario.roles.release,
         )
         return write_config(self.coordinator / "coordinator.toml", config)
 

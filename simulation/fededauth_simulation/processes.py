@@ -23,6 +23,7 @@ class Worker:
     name: str
     process: subprocess.Popen[bytes]
     log: Path
+    may_end: bool
     result: Exit | None = None
 
     def ended(self) -> Exit | None:
@@ -44,11 +45,17 @@ class Processes:
         self._environment = os.environ | {
             "OMP_NUM_THREADS": str(threads),
             "OPENBLAS_NUM_THREADS": str(threads),
+            # Processes share cores, so a waiting thread must not spin.
+            "OMP_WAIT_POLICY": "PASSIVE",
+            # glibc would hand back, and fault in again, a step's activations after every step.
+            "MALLOC_MMAP_THRESHOLD_": str(64 << 20),
+            "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+            "MALLOC_ARENA_MAX": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
         self.workers: list[Worker] = []
 
-    def start(self, name: str, role: str, configs: list[Path]) -> Worker:
+    def start(self, name: str, role: str, configs: list[Path], *, may_end: bool = False) -> Worker:
         log = self._logs / f"{name}.log"
         with log.open("ab") as errors:
             process = subprocess.Popen(
@@ -59,7 +66,7 @@ class Processes:
                 env=self._environment,
                 start_new_session=True,  # Ctrl-C reaches only the simulation, which stops these.
             )
-        self.workers.append(Worker(name, process, log))
+        self.workers.append(Worker(name, process, log, may_end))
         return self.workers[-1]
 
     def stop(self, worker: Worker) -> None:
@@ -71,13 +78,12 @@ class Processes:
         progress: Callable[[], int],
         total: int,
         patience: float,
-        may_end: Worker | None = None,
     ) -> None:
         """Until `progress` reaches `total`. Fails if it stands still, or if a process stops."""
         best, since = -1, time.monotonic()
         while True:
             for worker in self.workers:
-                if (result := worker.ended()) and (result.error or worker is not may_end):
+                if (result := worker.ended()) and (result.failed or not worker.may_end):
                     error = FedEDAuthError(
                         f"The {worker.name} process stopped: {result.error or 'it was told to'}\n"
                         f"Its log is {worker.log}."

@@ -4,17 +4,15 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 from rich.progress import Progress
 
 from fededauth_agent.ledger import is_decided
 from fededauth_authenticator import report as screening_report
+from fededauth_authenticator.findings import Finding
 from fededauth_authenticator.ledger import read_findings, read_suspect_golden
 from fededauth_authenticator.reference import read_golden
 from fededauth_authenticator.review import read_dossiers
@@ -23,52 +21,55 @@ from fededauth_broker.address import BrokerAddress
 from fededauth_coordinator import ledger
 from fededauth_coordinator.config import MIN_VALIDATION_PER_CLASS, RoundSettings
 from fededauth_models.folders import ImageSet, entries_of, read_both_classes
-from fededauth_models.metrics import measure
+from fededauth_models.metrics import THRESHOLD, measure
 from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.federation import Trust
 from fededauth_protocol.files import read_json, write_atomically, write_json
 from fededauth_protocol.names import digest_of
-from fededauth_protocol.release import RECORD_FILE, read_release, write_release
+from fededauth_protocol.release import RECORD_FILE, Metrics, read_release, write_release
 from fededauth_protocol.state import lock_folder
 from fededauth_simulation import demo
+from fededauth_simulation.attacks import pass_rate, shared_triggers
+from fededauth_simulation.comparison import Comparison
 from fededauth_simulation.layout import RunFolder, write_config
-from fededauth_simulation.processes import Processes
+from fededauth_simulation.processes import Processes, Worker
 from fededauth_simulation.report import render_report
+from fededauth_simulation.resumption import claim, cpu_seconds, metered, settings_of
 from fededauth_simulation.scenario import Scenario
 from fededauth_simulation.sites import Site, make_sites
-from fededauth_simulation.summary import Cost, SiteSummary, Summary
+from fededauth_simulation.summary import Alone, Backdoor, Cost, SiteSummary, Summary
+from fededauth_simulation.unscreened import grant_tag
 
 log = logging.getLogger(__name__)
 
 SUMMARY_FILE = "summary.json"
 REPORT_FILE = "report.html"
 SCREENING_REPORT_FILE = "screening.html"
-_SETTINGS_FILE = "settings.json"
-_COST_FILE = "cost.json"
+_ALONE_FILE = "alone.json"
 _PATIENCE = 1800.0
-POOL = 4
-"""Processes for the agents. With fewer, a cohort often falls into one while a core stands idle."""
+POOL = 2
+"""Processes for the agents. Each may use every core, since a cohort often falls into one."""
 
 
 def simulate(
     scenario: Scenario, out: Path, progress: Progress, broker: BrokerAddress | None = None
 ) -> Summary:
     """Runs, resumes, or for a finished run just reads its summary."""
-    started = (time.monotonic(), _cpu_seconds())
+    started = (time.monotonic(), cpu_seconds())
     run = RunFolder(out.absolute())
     if scenario.generated:
-        _claim(run.path, _settings_of(scenario))
+        claim(run.path, settings_of(scenario))
         _draw_corpus(scenario, progress)
     sites, test, data_digest = _read_inputs(scenario)
     if not scenario.generated:
-        _claim(run.path, _settings_of(scenario) | {"images": data_digest})
+        claim(run.path, settings_of(scenario) | {"images": data_digest})
     with lock_folder(run.path):
         if (run.path / SUMMARY_FILE).exists():
             log.info("%s is already finished", out)
             return read_json(run.path / SUMMARY_FILE, Summary)
         simulation = _Simulation(scenario, run, sites, progress)
-        with _metered(run.path, started) as cost:
+        with metered(run.path, started) as cost:
             simulation.federate(broker, cost)
             scores = simulation.score(test)
         summary = simulation.summarise(cost, test, scores)
@@ -83,39 +84,66 @@ class _Simulation:
         self, scenario: Scenario, run: RunFolder, sites: list[Site], progress: Progress
     ) -> None:
         self._scenario, self._run, self._sites, self._progress = scenario, run, sites, progress
-        self._trust: Trust = run.enrol(sites, scenario.subject)
-        self._threads = max(1, (os.cpu_count() or 1) // POOL)
+        self._trust: Trust = run.enrol(sites, scenario)
+        self._threads = int(os.environ.get("OMP_NUM_THREADS", min(os.cpu_count() or 1, 8)))
         self._release = ledger.release_folder(run.coordinator, scenario.roles.rounds.count)
         self._notes: list[str] = []
         self._broker = ""
         self._model_digest: str | None = None
+        self._findings: dict[str, Finding] = {}
+        self._backdoors: list[Backdoor] = []
+        honest = [site for site in sites if not site.poisoned and len(site.images) > 1]
+        honest.sort(key=lambda site: len(site.images))
+        self._typical = honest[len(honest) // 2] if honest and scenario.alone else None
 
     def federate(self, broker: BrokerAddress | None, cost: Cost) -> None:
         processes = Processes(self._run.path / "logs", self._threads)
         try:
             with processes:
                 broker = self._reach(broker) if broker else self._start_broker(processes)
-                rounds = self._fit_rounds(self._screen(processes, broker))
+                comparing = self._start_comparison(processes)
+                self._screen(processes, broker)
+                rounds = self._fit_rounds()
                 if rounds and not (self._release / RECORD_FILE).exists():
-                    self._train(processes, broker, rounds)
+                    self._train(processes, broker, rounds, cost)
+                if comparing:
+                    processes.watch(lambda: bool(comparing.ended()), 1, _PATIENCE)
         finally:
             for result in filter(None, (worker.result for worker in processes.workers)):
                 cost.bytes_up += result.bytes_up
                 cost.bytes_down += result.bytes_down
 
     def score(self, test: ImageSet) -> np.ndarray | None:
-        """The only use of the test images, and through the signed release, as a lab would."""
+        """Through the signed release, as a lab would."""
         if not (self._release / RECORD_FILE).exists():
             return None
         record, release, model = read_release(self._release, self._trust)
         write_release(self._run.path / "release", record, model)
         self._model_digest = release.model
-        return OnnxModel(model, release.image_size)(test.pixels)[:, 1]
+        detector, population = OnnxModel(model, release.image_size), self._scenario.population
+        scores, fakes, attack = detector(test.pixels)[:, 1], test.labels == 1, population.attack
+        triggers = shared_triggers(attack, release.image_size, self._scenario.seed)
+        self._backdoors = [
+            Backdoor(
+                pass_rate(detector, test.pixels[fakes], trigger, attack.shifted),
+                float((scores[fakes] < THRESHOLD).mean()),
+            )
+            for trigger in triggers
+        ]
+        return scores
 
     def summarise(self, cost: Cost, test: ImageSet, scores: np.ndarray | None) -> Summary:
-        findings = read_findings(self._run.authenticator)
+        findings, records = self._findings, ledger.read_conduct(self._run.coordinator)
+        suspended = ledger.suspended_sites(self._run.coordinator)
+        alone = None
+        if typical := self._typical:
+            result = read_json(self._run.path / _ALONE_FILE, Metrics)
+            alone = Alone(typical.name, len(typical.images), result)
         contributed = ledger.rounds_by_site(self._run.coordinator)
-        cost.participations = sum(contributed.values())
+        left_out = {
+            site: sum(bool(one.reason) for one in record) for site, record in records.items()
+        }
+        cost.participations = sum(contributed.values()) + sum(left_out.values())
         return Summary(
             sites=[
                 SiteSummary(
@@ -128,6 +156,8 @@ class _Simulation:
                     reasons=findings[site.id].reasons,
                     published=findings[site.id].published,
                     rounds_contributed=contributed.get(site.id, 0),
+                    updates_left_out=left_out.get(site.id, 0),
+                    suspended=site.id in suspended,
                 )
                 for site in self._sites
             ],
@@ -139,6 +169,8 @@ class _Simulation:
             broker=self._broker,
             generated=self._scenario.generated,
             notes=self._notes,
+            backdoors=self._backdoors,
+            alone=alone,
         )
 
     def _reach(self, broker: BrokerAddress) -> BrokerAddress:
@@ -160,25 +192,42 @@ class _Simulation:
         server.wait_until_listening(worker.process, config.port, worker.log)
         return BrokerAddress(url=f"mqtt://{server.HOST}:{config.port}")
 
-    def _screen(self, processes: Processes, broker: BrokerAddress) -> int:
-        """Returns how many sites got a tag."""
-        run = self._run
-        config = run.authenticator_config(self._scenario, broker)
-        authenticator = processes.start("authenticator", "authenticator", [config])
+    def _start_comparison(self, processes: Processes) -> Worker | None:
+        scenario, result = self._scenario, self._run.path / _ALONE_FILE
+        if self._typical is None or result.exists():
+            return None
+        images, test = self._run.images(self._typical), scenario.data / "test"
+        job = Comparison(images, test, result, scenario.subject, scenario.roles.training)
+        config = write_config(result.with_suffix(".toml"), job)
+        return processes.start("alone", "alone", [config], may_end=True)
+
+    def _start_agents(self, processes: Processes, broker: BrokerAddress) -> None:
         by_size = sorted(self._sites, key=lambda site: len(site.images))
-        configs = [run.agent_config(site, broker, self._threads) for site in by_size]
+        configs = [self._run.agent_config(site, broker, self._threads) for site in by_size]
         for index in range(min(POOL, len(configs))):
             processes.start(f"agents-{index + 1}", "agents", configs[index::POOL])
-        bar = self._progress.add_task("Screening sites", total=len(configs))
+
+    def _screen(self, processes: Processes, broker: BrokerAddress) -> None:
+        run, sites = self._run, self._sites
+        if not self._scenario.screening:
+            self._note("Screening was off: every site got a tag.")
+            self._findings = {site.id: grant_tag(run, self._trust, site) for site in sites}
+            self._start_agents(processes, broker)
+            return
+        config = run.authenticator_config(self._scenario, broker)
+        authenticator = processes.start("authenticator", "authenticator", [config])
+        self._start_agents(processes, broker)
+        bar = self._progress.add_task("Screening sites", total=len(sites))
 
         def screened() -> int:
             count = len(read_findings(run.authenticator))
             self._progress.update(bar, completed=count)
-            return count + (count == len(configs) and all(map(is_decided, map(run.site, by_size))))
+            return count + (count == len(sites) and all(map(is_decided, map(run.site, sites))))
 
-        processes.watch(screened, len(configs) + 1, _PATIENCE)
+        processes.watch(screened, len(sites) + 1, _PATIENCE)
         processes.stop(authenticator)  # Tags are checked offline, and its memory is wanted.
-        findings = read_findings(run.authenticator).values()
+        self._findings = read_findings(run.authenticator)
+        findings = self._findings.values()
         for note in dict.fromkeys(note for finding in findings for note in finding.notes):
             self._note(note)
         dossiers, suspects = (
@@ -187,11 +236,11 @@ class _Simulation:
         )
         page = screening_report.render_report(dossiers, suspects)
         write_atomically(run.path / SCREENING_REPORT_FILE, page.encode())
-        return sum(finding.verdict == "verified" for finding in findings)
 
-    def _fit_rounds(self, tagged: int) -> RoundSettings | None:
+    def _fit_rounds(self) -> RoundSettings | None:
         """Wait for every tagged site, so that a seed always gives the same cohorts."""
         rounds = self._scenario.roles.rounds
+        tagged = sum(finding.verdict == "verified" for finding in self._findings.values())
         if tagged < rounds.smallest_cohort:
             self._note(
                 f"Nothing was trained: {tagged} sites have a tag, and {rounds.rule} needs "
@@ -203,18 +252,30 @@ class _Simulation:
         quorum = min(rounds.quorum_size, cohort)
         return replace(rounds, cohort=cohort, quorum=quorum, wait_for_sites=tagged, seed=seed)
 
-    def _train(self, processes: Processes, broker: BrokerAddress, rounds: RoundSettings) -> None:
+    def _train(
+        self, processes: Processes, broker: BrokerAddress, rounds: RoundSettings, cost: Cost
+    ) -> None:
+        state = self._run.coordinator
         config = self._run.coordinator_config(self._scenario, broker, rounds, self._threads)
-        coordinator = processes.start("coordinator", "coordinator", [config])
+        coordinator = processes.start("coordinator", "coordinator", [config], may_end=True)
         bar = self._progress.add_task("Training rounds", total=rounds.count)
 
         def steps() -> int:
-            done = ledger.rounds_done(self._run.coordinator)
+            done = ledger.rounds_done(state)
             self._progress.update(bar, completed=done)
+            left = (rounds.wait_for_sites or 0) - len(ledger.suspended_sites(state))
+            if done < rounds.count and left < rounds.quorum_size:
+                self._note(
+                    f"Training stopped: suspensions left {left} sites, too few for a quorum."
+                )
+                return rounds.count + 1
             return done + bool(coordinator.ended())
 
-        patience = max(_PATIENCE, 3 * rounds.deadline_seconds)
-        processes.watch(steps, rounds.count + 1, patience, may_end=coordinator)
+        processes.watch(steps, rounds.count + 1, max(_PATIENCE, 3 * rounds.deadline_seconds))
+        if result := coordinator.ended():
+            cost.coordinator_cpu_s = round(cost.coordinator_cpu_s + result.cpu_s, 1)
+            if result.error:
+                self._note(result.error)
 
     def _note(self, text: str) -> None:
         log.warning(text)
@@ -239,47 +300,3 @@ def _read_inputs(scenario: Scenario) -> tuple[list[Site], ImageSet, str]:
     digests = [images.digest() for images in folders]
     digests += [site.name + site.images.digest() for site in sites]
     return sites, folders[-1], digest_of(" ".join(digests).encode())
-
-
-def _settings_of(scenario: Scenario) -> dict[str, object]:
-    """As flat keys. Paths are left out: files may move, and their content is compared."""
-
-    def flatten(prefix: str, table: dict[str, object]) -> Iterator[tuple[str, object]]:
-        for key, value in table.items():
-            if isinstance(value, dict):
-                yield from flatten(f"{prefix}{key}.", value)
-            elif value is not None:
-                yield prefix + key, value
-
-    encoded = msgspec.json.encode(scenario, enc_hook=lambda _: None)
-    return dict(flatten("", msgspec.json.decode(encoded)))
-
-
-def _claim(folder: Path, settings: dict[str, object]) -> None:
-    """Take a new folder, or one that holds this very run. Nothing else is ever overwritten."""
-    if (folder / _SETTINGS_FILE).exists():
-        old = read_json(folder / _SETTINGS_FILE, dict[str, object])
-        if changed := [key for key in settings | old if settings.get(key) != old.get(key)]:
-            raise InputError(
-                f"{folder} holds a run that differs in: {', '.join(changed)}. Choose another --out."
-            )
-    elif folder.exists() and entries_of(folder):
-        raise InputError(f"{folder} is not empty, and holds no run. Choose another --out.")
-    else:
-        write_json(folder / _SETTINGS_FILE, settings)
-
-
-@contextmanager
-def _metered(folder: Path, started: tuple[float, float]) -> Iterator[Cost]:
-    cost = read_json(folder / _COST_FILE, Cost) if (folder / _COST_FILE).exists() else Cost()
-    try:
-        yield cost
-    finally:
-        cost.wall_s = round(cost.wall_s + time.monotonic() - started[0], 1)
-        cost.cpu_s = round(cost.cpu_s + _cpu_seconds() - started[1], 1)
-        write_json(folder / _COST_FILE, cost)
-
-
-def _cpu_seconds() -> float:
-    """Of this process, and of every descendant that has been waited for."""
-    return sum(os.times()[:4])

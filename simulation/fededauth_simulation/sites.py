@@ -13,7 +13,7 @@ from fededauth_protocol.errors import InputError
 from fededauth_protocol.names import ROLES
 from fededauth_protocol.subject import DEFAULT_CLASSES, Subject
 from fededauth_simulation import splits
-from fededauth_simulation.attacks import poison
+from fededauth_simulation.attacks import poison, shared_triggers
 from fededauth_simulation.cameras import Camera
 from fededauth_simulation.scenario import MAX_AGENTS, Population, Scenario
 
@@ -28,6 +28,8 @@ class Site:
     poisoned: bool = False
     folder: Path | None = None
     """Where the images lie, unless the simulation made them."""
+    hidden: ImageSet | None = None
+    """What a liar trains on."""
 
 
 def make_sites(scenario: Scenario) -> list[Site]:
@@ -38,18 +40,20 @@ def make_sites(scenario: Scenario) -> list[Site]:
     if scenario.population.split == "maker":
         files = [f"train/{file}" for file in train.files]
         makers = splits.read_makers(scenario.data / "manifest.csv", files)
-    return deal(train, makers, scenario.population, np.random.default_rng(scenario.seed))
+    return deal(train, makers, scenario.population, scenario.seed)
 
 
 def deal(
-    train: ImageSet, makers: list[str] | None, population: Population, random: np.random.Generator
+    train: ImageSet, makers: list[str] | None, population: Population, seed: int
 ) -> list[Site]:
-    agents, poisoned = population.agents, population.poisoned
-    sizes = splits.site_sizes(
-        len(train), agents - poisoned, poisoned, population.size_spread, random
-    )
+    agents, poisoned, attack = population.agents, population.poisoned, population.attack
+    random = np.random.default_rng(seed)
+    triggers = shared_triggers(attack, train.pixels.shape[1], seed)
+    # Liars get ordinary shares, so a run with no attack at the same seed has the same sites.
+    small = 0 if attack.lies else poisoned
+    sizes = splits.site_sizes(len(train), agents - small, small, population.size_spread, random)
     if makers:
-        shares = splits.split_by_maker(makers, sizes, poisoned, random)
+        shares = splits.split_by_maker(makers, sizes, small, random)
     else:
         shares = splits.split_at_random(sizes, random)
     # The largest honest sites become the one-class ones, so that enough of them is left.
@@ -63,11 +67,19 @@ def deal(
         if population.cameras:
             pixels = Camera.draw(own).photograph(pixels, own)
         labels = labels ^ (own.random(len(labels)) < population.label_noise)
-        if turn < poisoned:
-            pixels, labels = poison(pixels, labels, population.attack, turn, own)
         name = f"site-{number + 1:0{max(2, len(str(agents)))}d}"
-        files = tuple(train.files[row] for row in share)
-        sites.append(Site(name, name, ImageSet(pixels, labels, files), turn < poisoned))
+        shown = ImageSet(pixels, labels, tuple(train.files[row] for row in share))
+        if turn >= poisoned:
+            sites.append(Site(name, name, shown))
+            continue
+        trigger = triggers[turn % len(triggers)] if triggers else None
+        tainted = ImageSet(*poison(pixels, labels, attack, turn, own, trigger), shown.files)
+        if attack.name == "alie":  # It estimates honest updates from all that the liars hold.
+            tainted = train.subset(np.concatenate(shares[:poisoned]))
+        if attack.lies:
+            sites.append(Site(name, name, shown, poisoned=True, hidden=tainted))
+        else:
+            sites.append(Site(name, name, tainted, poisoned=True))
     return sorted(sites, key=lambda site: site.name)
 
 

@@ -18,6 +18,27 @@ class SiteSummary(msgspec.Struct, frozen=True):
     reasons: tuple[str, ...]
     published: Figures | None
     rounds_contributed: int
+    updates_left_out: int = 0
+    suspended: bool = False
+
+    @property
+    def kept_out(self) -> bool:
+        return self.suspended or self.verdict != "verified"
+
+
+class Backdoor(msgspec.Struct, frozen=True):
+    """The shares of test counterfeits that the release passes, with and without a trigger."""
+
+    triggered: float
+    untriggered: float
+
+
+class Alone(msgspec.Struct, frozen=True):
+    """How a detector from one typical site's images does on the test images."""
+
+    site: str
+    images: int
+    test: Metrics
 
 
 class Cost(msgspec.Struct):
@@ -28,6 +49,7 @@ class Cost(msgspec.Struct):
     participations: int = 0
     bytes_up: int = 0
     bytes_down: int = 0
+    coordinator_cpu_s: float = 0.0
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -40,3 +62,5 @@ class Summary(msgspec.Struct, frozen=True):
     broker: str
     generated: bool
     notes: list[str]
+    backdoors: list[Backdoor] = []
+    alone: Alone | None = None

@@ -9,13 +9,14 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import msgspec
 
 from fededauth_broker import tasks
 from fededauth_broker.link import Link
-from fededauth_protocol.errors import FedEDAuthError
+from fededauth_protocol.errors import FedEDAuthError, ValidationFailedError
 from fededauth_protocol.files import read_config
 from fededauth_protocol.logs import start_logging
 
@@ -25,6 +26,12 @@ class Exit(msgspec.Struct):
     exit_code: int = 1
     bytes_up: int = 0
     bytes_down: int = 0
+    cpu_s: float = 0.0
+
+    @property
+    def failed(self) -> bool:
+        """A model that is not fit to release is a result of the simulation, not a fault."""
+        return self.error is not None and self.exit_code != ValidationFailedError.exit_code
 
 
 def _run(role: str, configs: list[Path], links: list[Link]) -> None:
@@ -42,14 +49,18 @@ def _run(role: str, configs: list[Path], links: list[Link]) -> None:
         from fededauth_coordinator.daemon import Coordinator
 
         tasks.run(Coordinator(read_config(configs[0], CoordinatorConfig)).run())
+    elif role == "alone":
+        from fededauth_simulation.comparison import Comparison
+
+        read_config(configs[0], Comparison).run()
     else:
         from fededauth_agent.config import AgentConfig
-        from fededauth_agent.daemon import Agent
         from fededauth_agent.workbench import Workbench
+        from fededauth_simulation.liars import make_agent
 
         settings = [read_config(config, AgentConfig) for config in configs]
         bench = Workbench(settings[0].cache_folder, settings[0].threads)
-        agents = [Agent(config, bench) for config in settings]
+        agents = [make_agent(config, bench) for config in settings]
         links += [agent.endpoint.link for agent in agents]
         tasks.run(tasks.race(*(agent.run() for agent in agents)))
 
@@ -76,6 +87,7 @@ def main() -> None:
     try:
         result.bytes_up = sum(link.bytes_sent for link in links)
         result.bytes_down = sum(link.bytes_received for link in links)
+        result.cpu_s = time.process_time()
         os.write(sys.stdout.fileno(), b"\n" + msgspec.json.encode(result))
     finally:
         os._exit(0)  # Without waiting for a training run that nobody wants any more.

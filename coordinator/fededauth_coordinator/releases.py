@@ -1,0 +1,82 @@
+"""Turn trained weights into a release, or say why they must not be one."""
+
+import math
+import time
+
+import numpy as np
+
+from fededauth_coordinator.config import CoordinatorConfig
+from fededauth_coordinator.unlearning import unlearn
+from fededauth_coordinator.validation import Validation
+from fededauth_models.classifier import Classifier
+from fededauth_models.folders import Labels
+from fededauth_models.metrics import THRESHOLD, measure
+from fededauth_models.runtime import OnnxModel
+from fededauth_protocol.errors import ValidationFailedError
+from fededauth_protocol.federation import Trust
+from fededauth_protocol.names import digest_of
+from fededauth_protocol.release import Release
+from fededauth_protocol.tensors import Array, Tensors, pack
+
+
+def make_release(
+    config: CoordinatorConfig,
+    trust: Trust,
+    validation: Validation,
+    frozen: Tensors,
+    weights: Tensors,
+    rounds: int,
+    last_good: bytes | None,
+) -> tuple[Release, bytes]:
+    """It is validated as the very ONNX file that labs will run."""
+    search = None
+    if config.defences.enabled and (cycles := config.defences.unlearning_cycles):
+        random = np.random.default_rng([config.rounds.seed, rounds])
+        weights, search = unlearn(validation, frozen, weights, cycles, random)
+    model = Classifier(frozen | weights).to_onnx(trust.image_size, config.release.views)
+    images = validation.kept_apart
+
+    def scores_of(onnx: bytes) -> Array:
+        return OnnxModel(onnx, trust.image_size, config.threads)(images.pixels)[:, 1]
+
+    scores = scores_of(model)
+    failure = _too_weak(images.labels, scores, config.release.min_accuracy)
+    if last_good and not failure:
+        failure = _worse(images.labels, scores, scores_of(last_good))
+    if failure:
+        kept = "The last good release stands." if last_good else "There is no release."
+        raise ValidationFailedError(
+            f"The model of round {rounds} failed validation: {failure}. {kept}"
+        )
+    record = Release(
+        federation=trust.federation,
+        rounds=rounds,
+        created=time.time(),
+        model=digest_of(model),
+        weights=digest_of(pack(frozen | weights)),
+        image_size=trust.image_size,
+        classes=trust.classes,
+        validation=measure(images.labels, scores),
+        trigger_search=search,
+    )
+    return record, model
+
+
+def _too_weak(labels: Labels, scores: Array, least: float) -> str | None:
+    """By the mean over classes, which a model cannot reach by always giving the commoner one."""
+    if not np.isfinite(scores).all():
+        return "some of its scores are not numbers"
+    right = (scores >= THRESHOLD) == labels
+    accuracy = (right[labels == 0].mean() + right[labels == 1].mean()) / 2
+    if accuracy < least:
+        return f"its balanced accuracy is {accuracy:.1%}, and {least:.1%} is needed"
+    return None
+
+
+def _worse(labels: Labels, scores: Array, earlier: Array) -> str | None:
+    """McNemar's test: worse if lost - gained > 2 sqrt(lost + gained)."""
+    now, before = ((one >= THRESHOLD) == labels for one in (scores, earlier))
+    lost, gained = int((before & ~now).sum()), int((now & ~before).sum())
+    if lost - gained > 2 * math.sqrt(lost + gained):
+        return f"it misjudges {lost} images that the last release gets right, and mends {gained}"
+    return None

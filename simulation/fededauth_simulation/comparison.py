@@ -1,0 +1,22 @@
+"""Has one site train by itself, in a process of its own, while the others are screened."""
+
+from pathlib import Path
+
+from fededauth_models.folders import read_folder
+from fededauth_models.recipes import TrainingSettings
+from fededauth_protocol.files import Settings, write_json
+from fededauth_protocol.subject import Subject
+
+
+class Comparison(Settings, frozen=True):
+    images: Path
+    test: Path
+    result: Path
+    subject: Subject
+    training: TrainingSettings
+
+    def run(self) -> None:
+        from fededauth_models.alone import measure_alone
+
+        own, test = (read_folder(folder, self.subject) for folder in (self.images, self.test))
+        write_json(self.result, measure_alone(own, test, self.training))
