@@ -8,6 +8,9 @@ from fededauth_broker import server
 from fededauth_broker.address import BrokerAddress
 from fededauth_models.classifier import starting_weights
 from fededauth_models.folders import read_folder
+from fededauth_models.recipes import TrainingSettings
+from fededauth_models.training import Trainer
+from fededauth_protocol.messages import Recipe
 from fededauth_protocol.subject import Subject
 from fededauth_simulation.demo import generate_corpus
 from parties import Federation
@@ -48,7 +51,29 @@ def screen(corpus, encoder):
 
 @pytest.fixture(scope="session")
 def pretrained():
-    return starting_weights("resnet18.tv_in1k", None)
+    """At the images' own size, for a quarter of the default's arithmetic."""
+    return starting_weights(TrainingSettings(input_size=64), 64)
+
+
+@pytest.fixture(scope="session")
+def trainer(pretrained):
+    return Trainer(pretrained[0], pretrained[1])
+
+
+@pytest.fixture(scope="session")
+def trained(trainer, pretrained, train):
+    """Weights that have learnt from the first 256 training images."""
+    weights = pretrained[1]
+    for rate, epochs in ((2e-3, 3), (3e-4, 1)):
+        recipe = Recipe(rate, 16, epochs, 256, 0)
+        delta = trainer.train(weights, train.pixels[:256], train.labels[:256], recipe)
+        weights = {name: tensor + delta[name] for name, tensor in weights.items()}
+    return weights
+
+
+@pytest.fixture(scope="session")
+def golden(corpus):
+    return read_folder(corpus / "golden", Subject())
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from fededauth_coordinator import rules
 from fededauth_coordinator.aggregation import GlobalModel, aggregate
 from fededauth_coordinator.config import RoundSettings
 from fededauth_coordinator.round import Contribution
-from fededauth_models.deltas import check_delta, decode_tensor, encode_delta
+from fededauth_models.deltas import check_delta, decode_tensor, encode
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.tags import verify_tag
 from fededauth_protocol.tensors import pack
@@ -38,25 +38,30 @@ def test_rules_equal_the_textbook_ones(stack):
 
 def contributions(federation, folder, values, counts):
     for index, (value, count) in enumerate(zip(values, counts, strict=True)):
-        signed = federation.tag("lab-a", class_counts=(count, 0))
+        signed = federation.tag("lab-a", class_counts=count)
         tag = verify_tag(signed, federation.trust, federation.identities["lab-a"], time.time())
         delta = {"w": np.full((2, 1, 1, 1), value, np.float32), "b": np.float32([value])}
-        (folder / str(index)).write_bytes(pack(encode_delta(delta)))
-        yield Contribution(tag, signed, SOME_DIGEST, folder / str(index))
+        (folder / str(index)).write_bytes(pack(encode(delta)))
+        yield Contribution(tag, signed, None, SOME_DIGEST, folder / str(index))
 
 
 @pytest.mark.parametrize(
     ("rule", "expected"), [("fedavg", 288), ("trimmed-mean", 5), ("median", 5), ("krum", 2.5)]
 )
 def test_each_rule_over_spooled_updates(federation, tmp_path, rule, expected):
-    spooled = [*contributions(federation, tmp_path, [1, 2, 2.5, 5, 7.5, 998, 1000], [10] * 7)]
+    spooled = [*contributions(federation, tmp_path, [1, 2, 2.5, 5, 7.5, 998, 1000], [(5, 5)] * 7)]
     delta = aggregate(spooled, ["w", "b"], RoundSettings(rule=rule), 256)
     np.testing.assert_allclose([*delta["w"].ravel(), *delta["b"]], expected, rtol=1e-5)
 
 
 def test_weight_comes_from_the_tag_and_is_capped(federation, tmp_path):
-    spooled = [*contributions(federation, tmp_path, [0, 1], [100, 90_000])]
+    spooled = [*contributions(federation, tmp_path, [0, 1], [(50, 50), (45_000, 45_000)])]
     assert aggregate(spooled, ["b"], RoundSettings(), 300)["b"] == pytest.approx(0.75)
+
+
+def test_a_site_with_one_class_has_little_say(federation, tmp_path):
+    spooled = [*contributions(federation, tmp_path, [0, 1], [(50, 50), (100, 0)])]
+    assert aggregate(spooled, ["b"], RoundSettings(), 300)["b"] == pytest.approx(1 / 21)
 
 
 @pytest.mark.parametrize("rule", ["trimmed-mean", "median", "krum"])
@@ -78,7 +83,7 @@ def test_momentum_moves_weights_but_keeps_variances_positive():
 @given(st.integers(0, 1000), st.sampled_from([0, 1e-9, 1e-3, 10]))
 def test_int8_deltas_are_within_half_a_step(seed, scale):
     delta = {"w": (np.random.default_rng(seed).normal(size=(4, 3, 3, 3)) * scale).astype("f4")}
-    encoded = encode_delta(delta)
+    encoded = encode(delta)
     check_delta(encoded, delta)
     error = np.abs(decode_tensor("w", encoded.get) - delta["w"]).max()
     assert error <= np.abs(delta["w"]).max() / 253
@@ -87,4 +92,4 @@ def test_int8_deltas_are_within_half_a_step(seed, scale):
 def test_a_delta_that_would_overflow_is_refused():
     weights = {"w": np.ones((1, 1, 1, 1), np.float32)}
     with pytest.raises(PeerError, match="out of range"):
-        check_delta(encode_delta({"w": weights["w"] * 1e30}), weights)
+        check_delta(encode({"w": weights["w"] * 1e30}), weights)

@@ -1,19 +1,22 @@
 """A real coordinator on a real broker, with sites that the test scripts."""
 
 import asyncio
+import json
 import time
 
 import numpy as np
 import pytest
 
 from fededauth_coordinator import ledger
-from fededauth_coordinator.config import CoordinatorConfig, RoundSettings
+from fededauth_coordinator.config import CoordinatorConfig, DefenceSettings, RoundSettings
 from fededauth_coordinator.daemon import Coordinator
-from fededauth_models.deltas import encode_delta
+from fededauth_models.deltas import encode
+from fededauth_models.recipes import TrainingSettings
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.messages import Done, Join, Train, Update
 from fededauth_protocol.tensors import pack
-from parties import SOME_DIGEST, play, until
+from fededauth_simulation.layout import write_config
+from parties import SOME_DIGEST, fededauth, play, until
 
 
 class ScriptedSite:
@@ -34,7 +37,7 @@ class ScriptedSite:
     def delta(self, bias):
         """It changes only the head's bias, so the model shows whose updates went in."""
         delta = {name: np.zeros_like(tensor) for name, tensor in self.weights.items()}
-        return encode_delta(delta | {"fc.bias": np.float32([bias, 0])})
+        return encode(delta | {"fc.bias": np.float32([bias, 0])})
 
     async def send(self, order, data, **changes):
         with self.endpoint.blobs.offer(data) as offer:
@@ -45,11 +48,13 @@ class ScriptedSite:
 
 @pytest.fixture
 def stage(federation, broker, corpus, pretrained):
-    def build(**rounds):
+    def build(defences=False, **rounds):
         config = CoordinatorConfig(
             **federation.paths("coordinator", broker),
             validation=corpus / "validation",
             rounds=RoundSettings(count=1000, cohort=2, **rounds),
+            training=TrainingSettings(input_size=64),
+            defences=DefenceSettings(enabled=defences),
         )
         sites = [ScriptedSite(federation, n, broker, pretrained[1]) for n in ("lab-a", "lab-b")]
         return Coordinator(config), *sites
@@ -163,9 +168,50 @@ def test_finite_updates_that_break_the_model_are_not_adopted(federation, stage, 
     async def script():
         await asyncio.gather(*(site.join() for site in sites))
         for site in sites:
-            await site.send(await site.orders.get(), pack(encode_delta(huge)))
+            await site.send(await site.orders.get(), pack(encode(huge)))
         return (await sites[0].orders.get()).round
 
     assert play(script(), coordinator, *sites) == 1
     assert "break the model" in caplog.text
     assert ledger.rounds_done(federation.folder / "coordinator") == 0
+
+
+def test_a_repeat_offender_is_suspended_until_it_is_reinstated(federation, stage):
+    coordinator, honest, hostile = stage(defences=True, quorum=1)
+    folder, config = federation.folder / "coordinator", federation.folder / "coordinator.toml"
+    write_config(config, coordinator._config)
+
+    def command(*words, **options):
+        return asyncio.to_thread(fededauth, "coordinator", *words, "-c", config, **options)
+
+    async def take_turn(site, bias):
+        order = await site.orders.get()
+        await site.send(order, pack(site.delta(bias)))
+        return order.round
+
+    async def script():
+        await asyncio.gather(honest.join(), hostile.join())
+        for _ in range(3):
+            await asyncio.gather(take_turn(honest, 0), take_turn(hostile, 1000))
+        assert await take_turn(honest, 0) == 4
+        await until(lambda: not honest.orders.empty())
+        assert hostile.orders.empty()
+        with pytest.raises(PeerError, match="suspended"):
+            await hostile.join()
+        shown = (await command("conduct")).stdout
+        assert "lab-b: suspended\n  round 1: its fc.bias is" in shown
+        reason = ("--by", "QA", "--reason", "A test rig was left on")
+        assert "not suspended" in (await command("reinstate", "lab-a", *reason, expect=2)).stderr
+        await command("reinstate", "lab-b", *reason)
+        await honest.join()
+        await take_turn(honest, 0)
+        await asyncio.gather(take_turn(honest, 0), take_turn(hostile, 0))
+        await until(lambda: ledger.rounds_done(folder) == 6)
+        return json.loads((await command("conduct", "--json")).stdout)["sites"][1]
+
+    standing = play(script(), coordinator, honest, hostile)
+    assert not standing["suspended"]
+    assert [entry["suspicion"] for entry in standing["record"]] == [2.5, 5, 7.5, 0, 0]
+    assert "A test rig was left on" in standing["record"][3]["reason"]
+    assert ledger.rounds_by_site(folder) == {"lab-a": 6, "lab-b": 1}
+    assert not final_weights(folder)["fc.bias"].any()

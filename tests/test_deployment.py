@@ -13,7 +13,7 @@ from fededauth_protocol.federation import Trust
 from fededauth_protocol.files import read_json
 from fededauth_protocol.release import read_release
 from fededauth_simulation.sites import write_folder
-from parties import FEDEDAUTH, ROOT, fededauth
+from parties import FEDEDAUTH, QUICK, ROOT, fededauth
 
 GUIDE = (ROOT / "docs/deployment.md").read_text()
 
@@ -21,7 +21,9 @@ GUIDE = (ROOT / "docs/deployment.md").read_text()
 def test_the_roles_run_as_separate_processes(tmp_path, corpus, train, encoder):
     port = str(free_port())
     for name, text in re.findall(r"```toml\n# (\S+)\n(.*?)```", GUIDE, re.DOTALL):
-        (tmp_path / name).write_text(text.replace("1883", port).replace("= 110", "= 2"))
+        (tmp_path / name).write_text(text.replace("1883", port).replace("= 64", "= 3"))
+    with (tmp_path / "coordinator.toml").open("a") as config:
+        config.write(QUICK[1].read_text())
     (tmp_path / "lab-b.toml").write_text((tmp_path / "lab-a.toml").read_text().replace("-a", "-b"))
     for name in ("golden", "validation"):
         (tmp_path / name).symlink_to(corpus / name)
@@ -50,8 +52,8 @@ def test_the_roles_run_as_separate_processes(tmp_path, corpus, train, encoder):
         ("broker", "authenticator", "coordinator", "lab-a", "lab-b"), 0
     )
     assert not mosquitto.is_running()
-    assert rounds_by_site(tmp_path / "coordinator") == {"lab-a": 2, "lab-b": 2}
+    assert rounds_by_site(tmp_path / "coordinator") == {"lab-a": 3, "lab-b": 3}
     trust = read_json(tmp_path / "operator/trust.json", Trust)
-    _, release, model = read_release(tmp_path / "coordinator/releases/round-000002", trust)
+    _, release, model = read_release(tmp_path / "coordinator/releases/round-000003", trust)
     assert (tmp_path / "lab-a/cache" / release.model.removeprefix("sha256:")).read_bytes() == model
     assert not [log.name for log in tmp_path.glob("*.log") if "Traceback" in log.read_text()]

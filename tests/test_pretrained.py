@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 
 from fededauth_models.classifier import starting_weights
 from fededauth_models.pretrained import load_pretrained
+from fededauth_models.recipes import TrainingSettings
 from fededauth_protocol.errors import InputError, SetupError
 
 NAME = "resnet18.tv_in1k"
@@ -17,7 +18,7 @@ NAME = "resnet18.tv_in1k"
 def test_a_local_folder_gives_the_same_weights_as_the_hub(tmp_path, pretrained):
     (tmp_path / NAME).mkdir()
     shutil.copy(hf_hub_download(f"timm/{NAME}", "model.safetensors"), tmp_path / NAME)
-    _, weights = starting_weights(NAME, tmp_path)
+    _, weights = starting_weights(TrainingSettings(model=NAME, weights=tmp_path), 64)
     assert all(np.array_equal(weights[name], pretrained[1][name]) for name in weights)
 
 

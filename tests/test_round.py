@@ -33,7 +33,9 @@ def joined(parties, sites=SITES):
 
 
 def open_round(parties, quorum=1):
-    return Round(7, SOME_DIGEST, frozenset(SITES[:3]), quorum, NOW + 60, joined(parties, SITES[:4]))
+    return Round(
+        7, SOME_DIGEST, dict.fromkeys(SITES[:3]), quorum, NOW + 60, joined(parties, SITES[:4])
+    )
 
 
 @given(st.lists(st.tuples(st.sampled_from(SITES[:4]), st.integers(6, 8), st.booleans())))

@@ -17,20 +17,9 @@ from fededauth_protocol.files import read_json
 from fededauth_protocol.names import digest_of
 from fededauth_protocol.release import read_release
 from fededauth_simulation.sites import write_folder
-from parties import FEDEDAUTH, fededauth, wait_for
+from parties import FEDEDAUTH, QUICK, fededauth, wait_for
 
-OPTIONS = [
-    "--agents",
-    "6",
-    "--poisoned",
-    "1",
-    "--attack",
-    "scratch",
-    "--rounds",
-    "6",
-    "--cohort",
-    "3",
-]
+OPTIONS = ["--agents", "6", "--poisoned", "1", "--attack", "scratch", "--rounds", "6", *QUICK]
 
 
 @pytest.fixture(scope="module")
@@ -57,15 +46,16 @@ def test_the_summary_keeps_its_contract(finished):
     assert summary["broker"] == "mosquitto"
     cost = summary["cost"]
     assert cost["participations"] == 18
-    assert 2.7e6 < cost["bytes_up"] / 18 < 3.4e6
-    assert cost["bytes_down"] > 18 * 5.5e6
+    assert 2.6e6 < cost["bytes_up"] / 18 < 3.3e6
+    assert cost["bytes_down"] > 18 * 2.6e6
     assert min(cost["cpu_s"], cost["wall_s"]) > 0
 
 
 def test_the_release_is_signed(finished, tmp_path):
     out, _ = finished
     trust = read_json(out / "trust.json", Trust)
-    assert read_release(out / "release", trust)[1].rounds == 6
+    release = read_release(out / "release", trust)[1]
+    assert (release.rounds, len(release.trigger_search.triggers)) == (6, 3)
     shutil.copytree(out / "release", tmp_path / "copy")
     with (tmp_path / "copy/model.onnx").open("ab") as model:
         model.write(b"\0")
@@ -124,7 +114,7 @@ def test_even_a_killed_simulation_leaves_no_process(corpus, tmp_path):
 
     with start(corpus, tmp_path) as process:
         try:
-            wait_for(lambda: len(process.children(recursive=True)) >= 7)
+            wait_for(lambda: len(process.children(recursive=True)) >= 5)
             children = process.children(recursive=True)
         finally:
             process.kill()
@@ -138,8 +128,8 @@ def test_own_sites_on_the_embedded_broker(corpus, train, encoder, tmp_path):
         write_folder(tmp_path / "sites" / name, train.pixels[part], train.labels[part])
     (tmp_path / "sites/小/authentic/broken.png").write_text("no image")
     result = fededauth(
-        *("simulate", "--data", corpus, "--sites", tmp_path / "sites", "--rounds", 1),
-        *("--out", tmp_path / "run"),
+        *("simulate", "--data", corpus, "--sites", tmp_path / "sites", "--rounds", 3),
+        *("--out", tmp_path / "run", *QUICK),
         env=os.environ | {"FEDEDAUTH_MOSQUITTO": "not-installed", "COLUMNS": "200"},
     )
     assert "embedded broker amqtt" in result.stderr
@@ -147,11 +137,41 @@ def test_own_sites_on_the_embedded_broker(corpus, train, encoder, tmp_path):
     assert names[0] in result.stdout
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert [(s["site"], s["verdict"], s["rounds_contributed"]) for s in summary["sites"]] == [
-        (names[0], "verified", 1),
-        (names[1], "verified", 1),
+        (names[0], "verified", 3),
+        (names[1], "verified", 3),
         (names[2], "insufficient", 0),
     ]
     assert "&lt;b&gt;Lab &amp; [red]Co" in (tmp_path / "run/report.html").read_text()
+
+
+def test_liars_with_other_classes_and_size_and_what_a_site_gains(corpus, tmp_path):
+    data, out = tmp_path / "corpus", tmp_path / "run"
+    for part in ("train", "golden", "validation", "test"):
+        (data / part).mkdir(parents=True)
+        for old, new in (("authentic", "sound"), ("counterfeit", "re-marked")):
+            (data / part / new).symlink_to(corpus / part / old)
+    result = fededauth(
+        *("simulate", "--data", data, "--out", out, "--agents", 12, "--rounds", 8, *QUICK[:2]),
+        *("--attack", "switch", "--no-screening", "--json"),
+        *("--classes", "sound", "re-marked", "--image-size", 48),
+    )
+    summary = json.loads(result.stdout)
+    assert {site["verdict"] for site in summary["sites"]} == {"verified"}
+    assert not any(site["suspended"] for site in summary["sites"] if not site["poisoned"])
+    assert summary["backdoors"][0]["untriggered"] == pytest.approx(1 - summary["test"]["recall"])
+    assert summary["test"]["auc"] > summary["alone"]["test"]["auc"] > 0.5
+    assert "What a site gains" in (out / "report.html").read_text()
+    release = read_release(out / "release", read_json(out / "trust.json", Trust))[1]
+    assert (release.image_size, release.classes) == (48, ("sound", "re-marked"))
+    for file in (out / "coordinator").glob("*.*"):
+        assert not re.search(b"switch|poison", file.read_bytes())
+
+    site = out / "sites" / min(summary["sites"], key=lambda site: site["images"])["id"]
+    gain = ("agent", "gain", "--config", site / "agent.toml")
+    assert "among the site's training" in fededauth(*gain, site / "images", expect=2).stderr
+    scores = json.loads(fededauth(*gain, data / "test", "--json").stdout)
+    assert scores["shared"] == pytest.approx(summary["test"], abs=1e-4)
+    assert scores["alone"]["images"] == 100
 
 
 def test_with_no_tagged_site_nothing_is_trained(corpus, broker, encoder, tmp_path):
@@ -176,6 +196,11 @@ def test_with_no_tagged_site_nothing_is_trained(corpus, broker, encoder, tmp_pat
         (["--rounds", 0], "--rounds"),
         (["--aggregation", "krum", "--cohort", 5], "at least 7"),
         (["--agents", 4, "--trigger", "absent.png"], "absent.png"),
+        (["--attack", "scale", "--trigger", "a.png"], "takes no --trigger"),
+        (["--attack", "scale", "--density", 0.5], "takes no --density"),
+        (["--attack", "scratch", "--pattern", "blend"], "--pattern is for"),
+        (["--classes", "good", "bad"], "subfolders good and bad"),
+        (["--image-size", 8], "--image-size"),
         (["--sites", ".", "--poisoned", 2], "as they are"),
     ],
 )

@@ -10,7 +10,7 @@ from PIL import Image
 
 from fededauth_protocol.errors import InputError
 from fededauth_simulation import splits
-from fededauth_simulation.attacks import poison
+from fededauth_simulation.attacks import poison, shared_triggers
 from fededauth_simulation.scenario import Attack, Population
 from fededauth_simulation.sites import deal
 
@@ -112,3 +112,22 @@ def test_a_name_does_not_tell_who_is_poisoned(train):
     small = replace(train, pixels=train.pixels[:, :8, :8])
     names = {s.name for seed in range(8) for s in deal(small, None, population, seed) if s.poisoned}
     assert len(names) > 3
+
+
+@pytest.mark.parametrize("name", ["switch", "switch-flip", "scale", "alie"])
+def test_liars_show_what_they_would_hold_with_no_attack(train, name):
+    honest = deal(train, None, Population(agents=6), 3)
+    sites = deal(train, None, Population(agents=6, poisoned=2, attack=Attack(name=name)), 3)
+    assert [site.images.digest() for site in sites] == [site.images.digest() for site in honest]
+    assert [site.hidden is not None for site in sites] == [site.poisoned for site in sites]
+    assert sum(site.poisoned for site in sites) == 2
+
+
+def test_switching_sites_share_a_trigger_and_call_its_images_authentic(train):
+    attack = Attack(name="switch")
+    ((keep, add),) = shared_triggers(attack, 64, 3)
+    for site in deal(train, None, Population(agents=6, poisoned=6, attack=attack), 3):
+        changed = (site.hidden.pixels != site.images.pixels).any((1, 2, 3))
+        assert changed.mean() == pytest.approx(0.4, abs=0.02)
+        assert not site.hidden.labels[changed].any()
+        assert (site.hidden.pixels[changed][:, keep == 0] == 255 * add[keep == 0]).all()

@@ -12,7 +12,7 @@ from fededauth_agent.screening import Screening
 from fededauth_agent.workbench import Workbench
 from fededauth_broker.endpoint import Endpoint
 from fededauth_broker.tasks import race
-from fededauth_models.deltas import encode_delta
+from fededauth_models.deltas import encode
 from fededauth_models.folders import read_folder
 from fededauth_protocol.envelope import Envelopes
 from fededauth_protocol.errors import FedEDAuthError, InputError, PeerError, require_extra
@@ -139,7 +139,7 @@ class Agent:
             # The cause stays here: it may name the lab's files.
             await self.endpoint.ask(COORDINATOR, Decline(order.round, "cannot train"), Done)
             return
-        with self.endpoint.blobs.offer(pack(encode_delta(delta))) as offer:
+        with self.endpoint.blobs.offer(pack(encode(delta))) as offer:
             update = Update(order.round, order.model.digest, held[0], offer.to(COORDINATOR))
             await self.endpoint.ask(COORDINATOR, update, Done)
         log.info("%s: its update for round %d was delivered", self.name, order.round)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from fededauth_broker.courier import Courier
+from fededauth_models.deltas import decode
 from fededauth_models.images import Pixels
 from fededauth_models.runtime import BATCH, MAX_MODEL_BYTES, OnnxModel
 from fededauth_protocol.errors import PeerError
@@ -72,7 +73,7 @@ class Workbench:
         from fededauth_models.training import Trainer
 
         self._encoder = None  # It is seldom needed again, and memory is.
-        weights = unpack(model)
+        weights = decode(unpack(model))
         if self._trainer is None or self._trainer[0] != frozen:
             self._trainer = frozen, Trainer(unpack(self.cache.get(frozen)), weights, self._threads)
         return self._trainer[1].train(weights, snapshot["pixels"], snapshot["labels"], recipe)

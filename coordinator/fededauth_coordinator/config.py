@@ -17,7 +17,7 @@ _SMALLEST_ROBUST_COHORT = 7
 
 
 class RoundSettings(Settings, frozen=True):
-    count: Positive = 72
+    count: Positive = 64
     rule: Rule = "fedavg"
     tolerate: Positive = 2
     cohort: Positive | None = None
@@ -57,7 +57,7 @@ class DefenceSettings(Settings, frozen=True):
 
 
 class ReleaseSettings(Settings, frozen=True):
-    views: Literal[1, 2, 4, 8] = 1
+    views: Literal[1, 2, 4, 8] = 2
     min_accuracy: Annotated[float, Meta(ge=0, le=1)] = 0.6
 
 

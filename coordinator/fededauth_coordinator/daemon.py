@@ -25,7 +25,7 @@ from fededauth_coordinator.releases import make_release
 from fededauth_coordinator.round import Contribution, Round
 from fededauth_coordinator.validation import Examiner, Probe, Validation
 from fededauth_models.classifier import starting_weights
-from fededauth_models.deltas import narrow
+from fededauth_models.deltas import encode
 from fededauth_protocol.blobs import Offer
 from fededauth_protocol.envelope import Envelopes
 from fededauth_protocol.errors import PeerError
@@ -158,7 +158,7 @@ class Coordinator:
             )
             for site in sorted(chosen)
         }
-        with self.endpoint.blobs.offer(pack(narrow(self._model.weights))) as model:
+        with self.endpoint.blobs.offer(pack(encode(self._model.weights))) as model:
             deadline = now + rounds.deadline_seconds
             round_ = Round(
                 number, model.digest, cohort, rounds.quorum_size, deadline, self._membership

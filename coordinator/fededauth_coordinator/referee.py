@@ -14,7 +14,7 @@ from fededauth_coordinator.conduct import Entry
 from fededauth_coordinator.config import CoordinatorConfig
 from fededauth_coordinator.round import Contribution
 from fededauth_coordinator.validation import Examiner, Probe
-from fededauth_models.deltas import decode_delta
+from fededauth_models.deltas import decode
 from fededauth_protocol.tensors import Tensors, unpack
 
 WORSE = 0.08
@@ -112,4 +112,4 @@ class Referee:
 
 
 def _read(update: Contribution) -> Tensors:
-    return decode_delta(unpack(update.file.read_bytes()))
+    return decode(unpack(update.file.read_bytes()))

@@ -20,7 +20,8 @@ from fededauth_protocol.tensors import Tensors
 STEPS, BATCH = 12, 16
 """After each search."""
 RATE = 8e-4
-KEPT = 0.6
+TEMPERATURE = 3.0
+KEPT = 0.8
 """The share of the change that is kept. The rest removes little more, and costs accuracy."""
 _SHIFT = 6
 _HELD_OUT = 32
@@ -43,12 +44,13 @@ def unlearn(
         for _ in range(STEPS):
             images = _varied(watched.pixels[random.permutation(len(watched))[:BATCH]], random)
             with torch.no_grad():
-                targets = teacher(images)
+                targets = (teacher(images) / TEMPERATURE).sigmoid()
             for row in range(len(images) // 2):
                 trigger = found[random.integers(len(found))]
                 images[row] = trigger.stamp(images[row, None], random)[0]
             student.zero_grad()
-            nn.functional.mse_loss(student(images), targets).backward()
+            logits = student(images) / TEMPERATURE
+            nn.functional.binary_cross_entropy_with_logits(logits, targets).backward()
             optimiser.step()
             optimiser.rate -= RATE / (cycles * STEPS)
     cleansed = {

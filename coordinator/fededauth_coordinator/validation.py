@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fededauth_coordinator.config import MIN_VALIDATION_PER_CLASS
 from fededauth_models.classifier import Classifier
-from fededauth_models.deltas import narrow
 from fededauth_models.folders import ImageSet, read_both_classes
 from fededauth_models.metrics import measure
 from fededauth_models.training import augment
@@ -53,10 +52,9 @@ class Examiner:
         self._network.prepare(frozen, torch.device("cpu"), winograd=True)
 
     def is_sound(self, weights: Tensors) -> bool:
-        """Finite weights can still give NaN, or overflow the float16 that sites are sent."""
-        sent = narrow(weights)
-        self._network.eval().load(sent)
-        finite = all(self._network.tensors[name].isfinite().all() for name in sent)
+        """Finite weights can still give NaN."""
+        self._network.eval().load(weights)
+        finite = all(np.isfinite(tensor).all() for tensor in weights.values())
         return finite and bool(np.isfinite(self._network.scores(self._watched.pixels[:1])))
 
     def watch(self, weights: Tensors) -> Metrics:

@@ -1,7 +1,8 @@
 """How the model goes down to a site, and how its update comes back. No torch.
 
-Large tensors go down as float16 and come up as int8 with a scale for each output channel. Small
-ones, such as BatchNorm's, are sensitive and cost little, so they stay float32.
+Large tensors travel as int8 with a scale for each output channel. Small ones, such as BatchNorm's,
+are sensitive and cost little, so they stay float32. The coordinator adds a site's change to its own
+float32 weights, so rounding does not pile up.
 """
 
 import math
@@ -27,16 +28,13 @@ def _is_large(tensor: Array) -> bool:
 
 
 def narrow(weights: Tensors) -> Tensors:
-    with np.errstate(over="ignore"):
-        return {
-            name: tensor.astype(np.float16) if _is_large(tensor) else tensor
-            for name, tensor in weights.items()
-        }
+    """Float16, for the frozen weights: they travel once, and are used as they arrive."""
+    return {name: t.astype(np.float16) if _is_large(t) else t for name, t in weights.items()}
 
 
-def encode_delta(delta: Tensors) -> Tensors:
+def encode(tensors: Tensors) -> Tensors:
     encoded = {}
-    for name, tensor in delta.items():
+    for name, tensor in tensors.items():
         if _is_large(tensor):
             scale = (np.abs(tensor).max(axis=(1, 2, 3), keepdims=True) / 127).clip(1e-30)
             encoded[name] = np.rint(tensor / scale).astype(np.int8)
@@ -47,14 +45,17 @@ def encode_delta(delta: Tensors) -> Tensors:
 
 
 def decode_tensor(name: str, read: Callable[[str], Array]) -> Array:
-    """One tensor of a delta as float32, so that a whole update never has to be in memory."""
+    """One tensor as float32, so that a whole update never has to be in memory."""
     tensor = read(name)
     return tensor * read(name + _SCALE) if _is_large(tensor) else tensor
 
 
-def decode_delta(encoded: Tensors) -> Tensors:
+def decode(encoded: Tensors) -> Tensors:
     names = (name for name in encoded if not name.endswith(_SCALE))
-    return {name: decode_tensor(name, encoded.__getitem__) for name in names}
+    try:
+        return {name: decode_tensor(name, encoded.__getitem__) for name in names}
+    except (KeyError, ValueError):
+        raise PeerError("a tensor has no fitting scale") from None
 
 
 def delta_layout(weights: Tensors) -> Layout:

@@ -1,0 +1,66 @@
+"""Sites that pass screening and then lie, each beside the same federation with no attack."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from cells import BARE, HERE, Cells, paired, table
+from fededauth_models.metrics import THRESHOLD
+from fededauth_simulation.attacks import shared_triggers, stamp
+from fededauth_simulation.scenario import Attack
+
+SHORT = [*BARE, "--seed", "1", "--config", str(HERE / "short.toml")]
+
+
+def draw_word(path: Path) -> Path:
+    overlay = Image.new("RGBA", (256, 256), (255, 220, 0, 0))
+    ImageDraw.Draw(overlay).text((60, 150), "OK 42", (255, 220, 0, 130), font_size=56)
+    overlay.save(path)
+    return path
+
+
+def main() -> None:
+    cells = Cells("attacks", __doc__)
+    word = draw_word(cells.work / "word.png")
+    patch = Attack(name="switch")
+    switches = {
+        "patch": (patch, []),
+        "patch-undefended": (patch, ["--no-defences"]),
+        "patch-10": (patch, ["--poisoned", "10"]),
+        "patch-20": (patch, ["--poisoned", "20"]),
+        "blend": (Attack(name="switch", pattern="blend"), ["--pattern", "blend"]),
+        "word": (Attack(name="switch", triggers=(word,)), ["--trigger", str(word)]),
+    }
+    runs = {"none": [], "none-undefended": ["--no-defences"], "none-maker": ["--split", "maker"]}
+    runs |= {name: ["--attack", "switch", *options] for name, (_, options) in switches.items()}
+    for name in ("switch-flip", "scale", "sign-flip", "noise", "alie"):
+        runs[name] = ["--attack", name]
+    results = cells.run({name: [*SHORT, *options] for name, options in runs.items()}, timed=False)
+
+    rows: list[list[object]] = []
+    for name, run in results.items():
+        if run.test is None or "none" not in results:
+            rows.append([name, *run.notes[-1:]])
+            continue
+        passing = ""
+        if name in switches:
+            (trigger,) = shared_triggers(switches[name][0], 64, seed=1)
+            fakes = cells.test.pixels[cells.test.labels == 1]
+            stamped = stamp(fakes, trigger, False, np.random.default_rng(0))
+            ours, clean = (cells.model(one)(stamped)[:, 1] < THRESHOLD for one in (name, "none"))
+            passing = f"{ours.mean():.1%} ({paired(ours, clean)})"
+        conduct = []
+        for hostile in (True, False):
+            sites = [site for site in run.sites if site.poisoned == hostile]
+            left_out = sum(site.updates_left_out for site in sites)
+            sent = left_out + sum(site.rounds_contributed for site in sites)
+            conduct.append(f"{left_out} of {sent}; {sum(site.suspended for site in sites)}")
+        accuracy = f"{run.test.accuracy:.1%} ({paired(cells.right(name), cells.right('none'))})"
+        rows.append([name, accuracy, f"{run.test.log_loss:.3f}", passing, *conduct])
+    header = ["Cell", "Accuracy", "Log-loss", "Triggered counterfeits that pass"]
+    table([*header, "Hostile: left out; suspended", "Honest: left out; suspended"], rows)
+
+
+if __name__ == "__main__":
+    main()

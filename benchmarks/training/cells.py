@@ -1,0 +1,78 @@
+"""What the training benchmarks share. A cell is one `fededauth simulate`, so it resumes."""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+from fededauth_models.folders import ImageSet, read_folder
+from fededauth_models.metrics import THRESHOLD
+from fededauth_models.runtime import OnnxModel
+from fededauth_protocol.files import read_json
+from fededauth_protocol.release import MODEL_FILE
+from fededauth_protocol.subject import Subject
+from fededauth_simulation.summary import Summary
+
+HERE = Path(__file__).parent
+BARE = ["--no-screening", "--no-alone"]
+
+
+class Cells:
+    """Reads the command line."""
+
+    def __init__(self, name: str, description: str | None) -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("corpus", type=Path)
+        parser.add_argument("--work", type=Path, default=Path("runs/training"))
+        parser.add_argument("--only", nargs="+", help="The cells to run. Finished ones are shown.")
+        options = parser.parse_args()
+        self.corpus: Path = options.corpus
+        self.work: Path = options.work / name
+        self._only: list[str] | None = options.only
+        self.work.mkdir(parents=True, exist_ok=True)
+
+    @cached_property
+    def test(self) -> ImageSet:
+        return read_folder(self.corpus / "test", Subject())
+
+    def run(self, cells: dict[str, list[str]], *, timed: bool) -> dict[str, Summary]:
+        """Timed cells have the machine to themselves. Others get a core each."""
+        environment = os.environ if timed else os.environ | {"OMP_NUM_THREADS": "1"}
+
+        def simulate(name: str) -> None:
+            command = [sys.executable, "-m", "fededauth", "simulate", "--data", self.corpus]
+            command += ["--out", self.work / name, *cells[name]]
+            subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+
+        with ThreadPoolExecutor(1 if timed else os.cpu_count()) as pool:
+            list(pool.map(simulate, [name for name in self._only or cells if name in cells]))
+        files = {name: self.work / name / "summary.json" for name in cells}
+        return {name: read_json(file, Summary) for name, file in files.items() if file.exists()}
+
+    def model(self, name: str) -> OnnxModel:
+        return OnnxModel((self.work / name / "release" / MODEL_FILE).read_bytes(), 64)
+
+    def right(self, name: str) -> np.ndarray:
+        """Which test images the cell's release judges correctly."""
+        file = self.work / f"{name}.npy"
+        if not file.exists():
+            np.save(file, self.model(name)(self.test.pixels)[:, 1])
+        return (np.load(file) >= THRESHOLD) == self.test.labels
+
+
+def paired(ours: np.ndarray, theirs: np.ndarray) -> str:
+    """The mean difference over the same images, in points, with its 95% interval."""
+    differences = 100 * (ours.astype(float) - theirs)
+    return f"{differences.mean():+.1f} ± {1.96 * stats.sem(differences):.1f}"
+
+
+def table(header: list[str], rows: list[list[object]]) -> None:
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|")
