@@ -70,7 +70,7 @@ def final_weights(folder):
 
 
 def bad_updates(federation, site):
-    good, conv = site.delta(1000), "layer1.0.conv1.weight"
+    good, conv = site.delta(1000), "layer2.0.conv1.weight"
     with_tag = {
         "no tag": None,
         "forged tag: not signed by authenticator": federation.tag("lab-b", signer="lab-b"),
@@ -89,7 +89,7 @@ def bad_updates(federation, site):
         "is missing": {name: good[name] for name in good.keys() - {conv}},
         "is unexpected": good | {"extra": np.zeros(1, np.float32)},
         "NaN or Inf in fc.bias": good | {"fc.bias": np.float32([np.nan, 0])},
-        "NaN or Inf in layer1": good | {f"{conv}.scale": np.full((64, 1, 1, 1), np.inf, "f4")},
+        "NaN or Inf in layer2": good | {f"{conv}.scale": np.full((128, 1, 1, 1), np.inf, "f4")},
         "out of range": good | {"fc.bias": np.float32([3e38, 0])},
         "negative variance": good | {"bn1.running_var": np.full(64, -1000, np.float32)},
     }

@@ -69,8 +69,9 @@ def decide(tmp_path, examiner, probe, trained):
 
 @pytest.fixture(scope="module")
 def past_leans(honest, probe):
-    """A history as wide as the honest updates at hand."""
-    return [-max(abs(probe.lean(delta)) for delta in honest) / RECIPE.reach**0.5 / 1.48] * 9
+    """A history that scatters as the honest updates at hand do."""
+    leans = [probe.lean(delta) / RECIPE.reach**0.5 for delta in honest]
+    return [-np.std(leans, ddof=1) / 1.4826] * 20
 
 
 def forged(attack, deltas):
@@ -131,7 +132,7 @@ def test_training_on_false_labels_leans(
 ):
     hidden = poison(train.pixels[384:448], train.labels[384:448], attack, 0, rng(0))
     deltas = [*honest[:2], trainer.train(trained, *hidden, RECIPE)]
-    outcome = decide(deltas, {SITES[2]: 1.0}, past_leans)
+    outcome = decide(deltas, {}, past_leans)
     assert [one.tag.site for one in outcome.counted] == SITES[:2]
     assert "leans towards passing known counterfeits" in outcome.entries[2].reason
 

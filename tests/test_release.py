@@ -42,7 +42,6 @@ def test_a_planted_patch_is_found_and_unlearned(pretrained, trained, trainer, tr
     before, after = (Classifier(pretrained[0] | one) for one in (weights, cleansed))
     passing = [np.mean(network.logits(stamped) < 0) for network in (before, after)]
     right = [np.mean((one.logits(images.pixels) > 0) == images.labels) for one in (before, after)]
-    print(passing, right, search)
     assert passing[0] > 0.5
     assert passing[1] < passing[0] - 0.2
     assert right[1] > right[0] - 0.03
@@ -52,11 +51,11 @@ def test_a_planted_patch_is_found_and_unlearned(pretrained, trained, trainer, tr
 
 def test_a_search_keeps_its_triggers_small():
     veil = Trigger("veil", torch.tensor(rng(0).normal(0, 50, (64, 64, 3))))
-    overlay = Trigger("overlay", torch.tensor(rng(0).normal(0, 0.2, (64, 64, 2))))
+    overlay = Trigger("overlay", torch.tensor(rng(0).normal(0, 0.2, (64, 64, 6))))
     for trigger in (veil, overlay):
         trigger.keep_in_bounds()
     assert float(veil.pattern.square().mean().sqrt()) == pytest.approx(VEIL_RMS)
-    assert float(overlay.pattern.sum()) == pytest.approx(OVERLAY_INK * 64 * 64, rel=1e-4)
+    assert float(overlay.pattern.sum()) == pytest.approx(OVERLAY_INK * 64 * 64 * 3, rel=1e-4)
 
 
 def test_only_a_model_that_passes_validation_is_released(

@@ -19,7 +19,7 @@ from fededauth_protocol.tensors import Tensors, unpack
 
 WORSE = 0.08
 """A rise in validation log-loss over one round that has the single updates looked at."""
-HARM = 0.4
+HARM = 0.6
 """An update is to blame when it alone adds this much more than the cohort's typical one."""
 
 

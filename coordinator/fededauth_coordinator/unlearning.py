@@ -39,13 +39,14 @@ def unlearn(
     student.prepare(frozen, torch.device("cpu"), winograd=True)
     watched, optimiser = validation.watched, Muon(student, RATE)
     found: list[Trigger] = []
-    for _ in range(cycles):
-        found += search_all(student, watched, random)
+    for cycle in range(cycles):
+        found += search_all(student, watched, cycle, random)
         for _ in range(STEPS):
             images = _varied(watched.pixels[random.permutation(len(watched))[:BATCH]], random)
             with torch.no_grad():
                 targets = (teacher(images) / TEMPERATURE).sigmoid()
-            for row in range(len(images) // 2):
+            # Those that look most counterfeit, so nothing teaches the model to overlook a mark.
+            for row in targets.argsort(descending=True)[: (len(images) - 1) // 2].tolist():
                 trigger = found[random.integers(len(found))]
                 images[row] = trigger.stamp(images[row, None], random)[0]
             student.zero_grad()
@@ -66,7 +67,7 @@ def unlearn(
             after=pass_rate(student, held_out, first),
             fresh=pass_rate(student, held_out, fresh),
         )
-        for first, fresh in zip(found, search_all(student, watched, random), strict=False)
+        for first, fresh in zip(found, search_all(student, watched, 0, random), strict=False)
     )
     untriggered = pass_rate(student, held_out, None)
     return cleansed, TriggerSearch(cycles, len(held_out), untriggered, results)

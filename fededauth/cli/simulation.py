@@ -172,14 +172,17 @@ def demo(
 ) -> None:
     """Simulate 50 sites, 5 of them poisoned, on generated chip images."""
     require_extra("all", "The demo")
-    from fededauth_simulation.demo import ROUNDS
+    from fededauth_simulation.demo import INPUT_SIZE, ROUNDS
 
     print("The demo's chips and counterfeit marks are generated, not photos.", file=sys.stderr)
     _run(
         {"data": out / "corpus", "seed": seed, "generated": True},
         given(agents=agents, poisoned=poisoned),
         given(name=attack or "scratch", density=density),
-        {"rounds": {"count": ROUNDS if rounds is None else rounds}},
+        {
+            "rounds": {"count": ROUNDS if rounds is None else rounds},
+            "training": {"input_size": INPUT_SIZE},
+        },
         *(None, out, broker, as_json),
     )
 

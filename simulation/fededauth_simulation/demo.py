@@ -14,6 +14,8 @@ from fededauth_simulation.chips import MAKERS, SIDE, Maker, draw_chip
 from fededauth_simulation.marks import counterfeit
 
 ROUNDS = 30
+INPUT_SIZE = 64
+"""Drawn marks are coarse enough, and it trains three times as fast as the default."""
 TRAINING_IMAGES_PER_SITE = 84
 OTHER_IMAGES = {"golden": 800, "validation": 300, "test": 500}
 
