@@ -19,8 +19,9 @@ demo: install
 	-sh scripts/install-mosquitto
 	$(BIN)/fededauth demo
 
+# Two files at a time, with one thread each.
 test: mosquitto
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

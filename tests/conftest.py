@@ -20,10 +20,12 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, worker_id):
     """Every run exports its own encoder, and leaves the user's cache alone."""
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base if worker_id == "master" else base.parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FEDEDAUTH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("FEDEDAUTH_CACHE", str(shared_by_workers / "cache"))
         yield
 
 

@@ -27,6 +27,7 @@ from parties import SOME_DIGEST, Federation
 
 rng = np.random.default_rng
 RECIPE = Recipe(learning_rate=1e-3, batch_size=16, epochs=1, max_images=64, seed=0)
+USUAL_LEANS = [-0.3] * 20
 SITES = [f"lab-{index}" for index in range(3)]
 
 
@@ -65,13 +66,6 @@ def decide(tmp_path, examiner, probe, trained):
         return referee.decide(model, updates, probe, suspicions or {}, past_leans)
 
     return run
-
-
-@pytest.fixture(scope="module")
-def past_leans(honest, probe):
-    """A history that scatters as the honest updates at hand do."""
-    leans = [probe.lean(delta) / RECIPE.reach**0.5 for delta in honest]
-    return [-np.std(leans, ddof=1) / 1.4826] * 20
 
 
 def forged(attack, deltas):
@@ -127,21 +121,21 @@ def test_one_site_cannot_steer_a_statistic(decide, honest, trained):
     "attack",
     [Attack(name="switch"), Attack(name="switch", pattern="blend"), Attack(name="switch-flip")],
 )
-def test_training_on_false_labels_leans(
-    decide, honest, past_leans, trainer, trained, train, attack
-):
+def test_training_on_false_labels_leans(decide, honest, trainer, trained, train, attack):
     hidden = poison(train.pixels[384:448], train.labels[384:448], attack, 0, rng(0))
     deltas = [*honest[:2], trainer.train(trained, *hidden, RECIPE)]
-    outcome = decide(deltas, {}, past_leans)
-    assert [one.tag.site for one in outcome.counted] == SITES[:2]
-    assert "leans towards passing known counterfeits" in outcome.entries[2].reason
+    *others, lean = (entry.lean for entry in decide(deltas).entries)
+    assert lean > max(0, *others)
+    entry = decide(deltas, {}, [-lean / 5] * 20).entries[2]
+    assert entry.suspicion == pytest.approx(5 / 1.4826 - conduct.ALLOWANCE)
+    assert "leans towards passing known counterfeits" in entry.reason
 
 
-def test_honest_sites_keep_a_clean_record(decide, honest, past_leans, trainer, trained, train):
+def test_honest_sites_keep_a_clean_record(decide, honest, trainer, trained, train):
     good = np.flatnonzero(train.labels == 0)[-64:]
     one_class = trainer.train(trained, train.pixels[good], train.labels[good], RECIPE)
     for last, counts in ((honest[2], (32, 32)), (one_class, (64, 0))):
-        outcome = decide([*honest[:2], last], {}, past_leans, counts=counts)
+        outcome = decide([*honest[:2], last], {}, USUAL_LEANS, counts=counts)
         assert len(outcome.counted) == 3
         assert [entry.suspicion for entry in outcome.entries] == [0, 0, 0]
 

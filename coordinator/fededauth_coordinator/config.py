@@ -12,7 +12,8 @@ from fededauth_protocol.files import Settings
 Rule = Literal["fedavg", "trimmed-mean", "median", "krum"]
 Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
 
-MIN_VALIDATION_PER_CLASS = 2
+MIN_VALIDATION_PER_CLASS = 10
+"""With fewer, the defences would judge sites by the quirks of one or two images."""
 _SMALLEST_ROBUST_COHORT = 7
 
 

@@ -119,11 +119,15 @@ class Coordinator:
                 log.warning("Round %d changed nothing, and will be run again", self._done + 1)
                 await asyncio.sleep(min(0.1 * 2 ** min(attempt, 10), _MAX_PAUSE))
 
+    def _present(self) -> list[str]:
+        """The records are read afresh, because another process may have reinstated a site."""
+        self._membership.suspended = suspended(self._ledger.suspicions())
+        return self._membership.present(time.time())
+
     async def _wait_for_sites(self, count: int, *, or_suspended: bool = False) -> None:
         reported = 0.0
         while True:
-            self._membership.suspended = barred = suspended(self._ledger.suspicions())
-            present = len(self._membership.present(time.time()))
+            present, barred = len(self._present()), self._membership.suspended
             if present + or_suspended * len(barred) >= count:
                 return
             if time.time() > reported + 60:
@@ -248,7 +252,7 @@ class Coordinator:
                 log.warning("%s did not take the release: %s", site, str(error) or "no reply")
 
         with self.endpoint.blobs.offer(model) as offer:
-            present = self._membership.present(time.time())
+            present = self._present()
             await asyncio.gather(*(deliver_to(site, offer) for site in present))
 
     async def _work(self, function: Callable[..., T], *arguments: object) -> T:

@@ -1,5 +1,6 @@
 """Decides which of a round's updates count, and makes the next model from those."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,14 +14,15 @@ from fededauth_coordinator.checks import implausible
 from fededauth_coordinator.conduct import Entry
 from fededauth_coordinator.config import CoordinatorConfig
 from fededauth_coordinator.round import Contribution
-from fededauth_coordinator.validation import Examiner, Probe
+from fededauth_coordinator.validation import PROBE_IMAGES, Examiner, Probe
 from fededauth_models.deltas import decode
 from fededauth_protocol.tensors import Tensors, unpack
 
 WORSE = 0.08
 """A rise in validation log-loss over one round that has the single updates looked at."""
 HARM = 0.6
-"""An update is to blame when it alone adds this much more than the cohort's typical one."""
+"""An update is to blame when it alone adds this much more than the cohort's typical one.
+With a probe short of images, it takes more."""
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,11 @@ class Referee:
             alone = {name: weights[name] + share * change for name, change in _read(one).items()}
             harms[one.tag.site] = probe.rise(alone)
         typical = max(0.0, statistics.median_low(harms.values()))
+        allowed = HARM * math.sqrt(sum(PROBE_IMAGES) / len(probe.labels)) + 2 * typical
         return {
             site: f"it alone raises the validation log-loss by {harm:.2f}"
             for site, harm in harms.items()
-            if harm > HARM + 2 * typical
+            if harm > allowed
         }
 
     def _step(self, model: GlobalModel, updates: list[Contribution]) -> GlobalModel | None:
