@@ -25,7 +25,7 @@ from fededauth_protocol.files import read_config
 from fededauth_protocol.messages import Train
 from fededauth_protocol.tensors import Tensors, unpack
 from fededauth_simulation.layout import RunFolder
-from fededauth_simulation.scenario import Population, RoleSettings, Scenario
+from fededauth_simulation.scenario import RoleSettings, Scenario
 from fededauth_simulation.sites import make_sites
 from fededauth_simulation.unscreened import grant_tag
 
@@ -62,11 +62,9 @@ async def measure(run: RunFolder, agents: list[Agent], mosquitto: psutil.Process
 
 def main() -> None:
     roles = RoleSettings(defences=DefenceSettings(enabled=False))
-    scenario = Scenario(
-        data=Cells("overhead", __doc__).corpus, population=Population(agents=3), roles=roles
-    )
+    scenario = Scenario(data=Cells("overhead", __doc__).corpus, roles=roles)
     with tempfile.TemporaryDirectory() as folder:
-        run, sites, port = RunFolder(Path(folder)), make_sites(scenario), server.free_port()
+        run, sites, port = RunFolder(Path(folder)), make_sites(scenario)[:3], server.free_port()
         trust, address = run.enrol(sites, scenario), BrokerAddress(url=f"mqtt://127.0.0.1:{port}")
         for site in sites:
             grant_tag(run, trust, site)
