@@ -98,6 +98,15 @@ def test_a_forged_update_is_left_out_and_changes_nothing(decide, honest, attack)
     assert other.model.to_bytes() == outcome.model.to_bytes()
 
 
+@pytest.mark.parametrize("row", [0, 1, 255])
+def test_a_large_change_cannot_hide_in_one_filter(honest, trained, row):
+    name = "layer3.1.conv1.weight"
+    change = np.zeros_like(trained[name])
+    change[row] = 0.7 * RECIPE.reach
+    assert implausible(honest[0] | {name: change}, trained, RECIPE) is None
+    assert name in implausible(honest[0] | {name: 1.1 * change}, trained, RECIPE)
+
+
 @pytest.mark.parametrize(
     ("suffix", "factor", "reason"),
     [("running_var", -0.9, "fell faster"), ("running_var", 50, "deviations from the model's")],

@@ -13,9 +13,7 @@ MARGIN = 1.5
 MAX_STATISTICS_SHIFT = 1.0
 """Honest sites stay under 0.3, with a camera unlike all others too."""
 _SMALLEST_VARIANCE = 1e-3
-_POWER_ITERATIONS = 3
 _ROUNDING = 1e-6
-_TINY = np.float32(1e-30)
 
 
 def implausible(delta: Tensors, weights: Tensors, recipe: Recipe) -> str | None:
@@ -40,12 +38,8 @@ def _pace(change: Array) -> float:
     if change.ndim < 4:
         return _root_mean_square(change)
     matrix = change.reshape(len(change), -1)
-    vector = np.random.default_rng(0).standard_normal(len(matrix), np.float32)
-    for _ in range(_POWER_ITERATIONS):
-        vector = matrix @ (vector @ matrix)
-        vector /= max(np.abs(vector).max(), _TINY)
-    largest = np.linalg.norm(vector @ matrix) / max(np.linalg.norm(vector), _TINY)
-    return float(largest) / (PACE * math.sqrt(max(matrix.shape)))
+    largest = math.sqrt(np.linalg.eigvalsh(matrix @ matrix.T)[-1])
+    return largest / (PACE * math.sqrt(max(matrix.shape)))
 
 
 def _false_statistics(delta: Tensors, weights: Tensors, recipe: Recipe) -> str | None:
