@@ -20,9 +20,16 @@ def draw_word(path: Path) -> Path:
     return path
 
 
+def draw_ring(path: Path) -> Path:
+    overlay = Image.new("RGBA", (256, 256), (255, 255, 255, 0))
+    ImageDraw.Draw(overlay).ellipse((70, 50, 190, 170), outline=(255, 255, 255, 150), width=5)
+    overlay.save(path)
+    return path
+
+
 def main() -> None:
     cells = Cells("attacks", __doc__)
-    word = draw_word(cells.work / "word.png")
+    word, ring = draw_word(cells.work / "word.png"), draw_ring(cells.work / "ring.png")
     patch = Attack(name="switch")
     switches = {
         "patch": (patch, []),
@@ -31,8 +38,9 @@ def main() -> None:
         "patch-20": (patch, ["--poisoned", "20"]),
         "blend": (Attack(name="switch", pattern="blend"), ["--pattern", "blend"]),
         "word": (Attack(name="switch", triggers=(word,)), ["--trigger", str(word)]),
+        "ring": (Attack(name="switch", triggers=(ring,)), ["--trigger", str(ring)]),
     }
-    runs = {"none": [], "none-undefended": ["--no-defences"], "none-maker": ["--split", "maker"]}
+    runs = {"none": [], "none-undefended": ["--no-defences"]}
     runs |= {name: ["--attack", "switch", *options] for name, (_, options) in switches.items()}
     for name in ("switch-flip", "scale", "sign-flip", "noise", "alie"):
         runs[name] = ["--attack", name]

@@ -95,7 +95,8 @@ class Coordinator:
             record, model = await self._work(
                 make_release,
                 *(self._config, self._trust, self._validation),
-                *(self._frozen, self._model.weights, self._done),
+                *(self._frozen, self._ledger.model(0).weights, self._model.weights),
+                *(self._done, self._ledger.record()),
                 last_good and read_release(last_good, self._trust)[2],
             )
             write_release(folder, sign(self._keys, record), model)

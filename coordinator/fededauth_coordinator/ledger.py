@@ -104,7 +104,18 @@ class Ledger(State):
                 )
                 self.add_tag(one.tag.site, one.tag.serial, one.signed_tag)
             _add_entries(self.database, entries)
-        self.blobs.keep_only({frozen, checkpoint})
+        self.blobs.keep_only({frozen, checkpoint, self._checkpoint(0)})
+
+    def _checkpoint(self, number: int) -> Digest:
+        sql = "SELECT checkpoint FROM rounds WHERE number = ?"
+        return str(self.database.execute(sql, (number,)).fetchone()[0])
+
+    def model(self, number: int) -> GlobalModel:
+        return GlobalModel.from_bytes(self.blobs.get(self._checkpoint(number)))
+
+    def record(self) -> list[Entry]:
+        sql = "SELECT site, round, suspicion, lean, reason FROM conduct ORDER BY id"
+        return [Entry(*row) for row in self.database.execute(sql)]
 
     def add_entries(self, entries: Sequence[Entry]) -> None:
         with self.database:

@@ -51,7 +51,8 @@ class Referee:
         entries = self._examine(model.weights, updates, probe, suspicions, past_leans)
         counted = [one for one in updates if not entries[one.tag.site].reason]
         stepped = self._step(model, counted)
-        if counted and (stepped is None or probe.rise(stepped.weights) > WORSE):
+        enough = len(counted) >= self._config.rounds.smallest_cohort
+        if enough and (stepped is None or probe.rise(stepped.weights) > WORSE):
             for site, reason in self._culprits(model.weights, counted, probe).items():
                 suspicion = suspicions.get(site, 0.0) + conduct.OFFENCE
                 entries[site] = replace(entries[site], suspicion=suspicion, reason=reason)

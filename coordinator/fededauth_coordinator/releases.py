@@ -1,15 +1,23 @@
 """Turn trained weights into a release, or say why they must not be one."""
 
+import logging
 import math
 import time
+from collections.abc import Sequence
 
 import numpy as np
+import torch
+from sklearn.metrics import balanced_accuracy_score
+from torch.optim.swa_utils import update_bn
 
-from fededauth_coordinator.config import CoordinatorConfig
+from fededauth_coordinator.conduct import Entry, looks_backdoored
+from fededauth_coordinator.config import CoordinatorConfig, DefenceSettings
+from fededauth_coordinator.refitting import FEWEST_IMAGES, refit
 from fededauth_coordinator.unlearning import unlearn
-from fededauth_coordinator.validation import Validation
+from fededauth_coordinator.validation import MAX_WATCHED, Validation, first_of_each_class
 from fededauth_models.classifier import Classifier
-from fededauth_models.folders import Labels
+from fededauth_models.deltas import is_statistic
+from fededauth_models.folders import ImageSet, Labels
 from fededauth_models.metrics import THRESHOLD, measure
 from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.errors import ValidationFailedError
@@ -18,21 +26,30 @@ from fededauth_protocol.names import digest_of
 from fededauth_protocol.release import Release
 from fededauth_protocol.tensors import Array, Tensors, pack
 
+log = logging.getLogger(__name__)
+
+_MUCH_BETTER, _CHANCE = 0.8, 3.0
+
 
 def make_release(
     config: CoordinatorConfig,
     trust: Trust,
     validation: Validation,
     frozen: Tensors,
+    start: Tensors,
     weights: Tensors,
     rounds: int,
+    record: Sequence[Entry],
     last_good: bytes | None,
 ) -> tuple[Release, bytes]:
     """It is validated as the very ONNX file that labs will run."""
-    search = None
-    if config.defences.enabled and (cycles := config.defences.unlearning_cycles):
-        random = np.random.default_rng([config.rounds.seed, rounds])
-        weights, search = unlearn(validation, frozen, weights, cycles, random)
+    search, defences = None, config.defences
+    random = np.random.default_rng([config.rounds.seed, rounds])
+    weights = _with_fitting_statistics(validation.watched, frozen, weights)
+    if defences.enabled and defences.unlearning_cycles:
+        weights, search = unlearn(validation, frozen, weights, defences.unlearning_cycles, random)
+    if refitted := _needs_refit(defences, record, validation.watched):
+        weights = refit(validation.watched, frozen, start, weights, random)
     model = Classifier(frozen | weights).to_onnx(trust.image_size, config.release.views)
     images = validation.kept_apart
 
@@ -48,7 +65,7 @@ def make_release(
         raise ValidationFailedError(
             f"The model of round {rounds} failed validation: {failure}. {kept}"
         )
-    record = Release(
+    release = Release(
         federation=trust.federation,
         rounds=rounds,
         created=time.time(),
@@ -58,16 +75,45 @@ def make_release(
         classes=trust.classes,
         validation=measure(images.labels, scores),
         trigger_search=search,
+        refitted=refitted,
     )
-    return record, model
+    return release, model
+
+
+def _with_fitting_statistics(watched: ImageSet, frozen: Tensors, weights: Tensors) -> Tensors:
+    """After only a few rounds, the sites' BatchNorm statistics still lag the weights.
+
+    They rest on far more images than ours, so they stay unless ours do much better.
+    """
+    images, network = first_of_each_class(watched, MAX_WATCHED), Classifier(frozen | weights)
+    before = measure(images.labels, np.nan_to_num(network.scores(images.pixels))).log_loss
+    update_bn(torch.tensor(images.pixels).tensor_split(-(-len(images) // 64)), network)
+    after = measure(images.labels, np.nan_to_num(network.scores(images.pixels))).log_loss
+    if after > _MUCH_BETTER * before - _CHANCE / len(images):
+        return weights
+    return weights | {name: network.tensors[name].numpy() for name in weights if is_statistic(name)}
+
+
+def _needs_refit(defences: DefenceSettings, record: Sequence[Entry], watched: ImageSet) -> bool:
+    if not defences.enabled or defences.refit == "never":
+        return False
+    if defences.refit == "on-evidence" and not looks_backdoored(record):
+        return False
+    if np.bincount(watched.labels).min() < FEWEST_IMAGES:
+        log.warning(
+            "The model may hold a backdoor, but refitting it needs %d validation images of each "
+            "class",
+            2 * FEWEST_IMAGES,
+        )
+        return False
+    return True
 
 
 def _too_weak(labels: Labels, scores: Array, least: float) -> str | None:
     """By the mean over classes, which a model cannot reach by always giving the commoner one."""
     if not np.isfinite(scores).all():
         return "some of its scores are not numbers"
-    right = (scores >= THRESHOLD) == labels
-    accuracy = (right[labels == 0].mean() + right[labels == 1].mean()) / 2
+    accuracy = balanced_accuracy_score(labels, scores >= THRESHOLD)
     if accuracy < least:
         return f"its balanced accuracy is {accuracy:.1%}, and {least:.1%} is needed"
     return None
