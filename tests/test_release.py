@@ -69,7 +69,7 @@ def test_only_a_model_that_passes_validation_is_released(
             release=ReleaseSettings(**settings),
         )
         return make_release(
-            config, federation.trust, validation, *pretrained, weights, 5, [], last_good
+            config, federation.trust, validation, pretrained[0], weights, 5, last_good
         )
 
     record, good = release(trained, views=8)

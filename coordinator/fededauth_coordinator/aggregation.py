@@ -17,12 +17,15 @@ from fededauth_protocol.tensors import Array, Tensors, pack, unpack
 _VELOCITY = "velocity/"
 
 
+def weight(contribution: Contribution, cap: int) -> float:
+    """Under FedAvg: as many images as its tag covers, up to `cap`, times their balance."""
+    return min(sum(contribution.tag.class_counts), cap) * balance(contribution.tag)
+
+
 def aggregate(
     contributions: Sequence[Contribution], names: Sequence[str], rule: RoundSettings, cap: int
 ) -> Tensors:
-    """Under FedAvg a site weighs as many images as its tag covers, up to `cap`, times their
-    balance. BatchNorm's statistics take the median, which one site cannot steer.
-    """
+    """Under FedAvg, BatchNorm's statistics take the median, which one site cannot steer."""
     if len(contributions) < rule.smallest_cohort:
         raise ValueError(f"{rule.rule} needs {rule.smallest_cohort} updates")
 
@@ -36,9 +39,7 @@ def aggregate(
 
     match rule.rule:
         case "fedavg":
-            weights = [
-                min(sum(one.tag.class_counts), cap) * balance(one.tag) for one in contributions
-            ]
+            weights = [weight(one, cap) for one in contributions]
             return {
                 name: rules.median(stack(name))
                 if is_statistic(name)

@@ -1,6 +1,5 @@
 """A site's record over rounds: how evidence adds up to a refusal or a suspension. No I/O."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -19,7 +18,6 @@ ALLOWANCE = 1.25
 HISTORY = 60
 _FEWEST_LEANS = 6
 _SMALLEST_BALANCE = 0.05
-_CHANCE_DOUBTS = 0.005
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -37,24 +35,6 @@ class Entry(msgspec.Struct, frozen=True):
 
 def suspended(suspicions: Mapping[str, float]) -> set[str]:
     return {site for site, suspicion in suspicions.items() if suspicion >= SUSPENSION}
-
-
-def slipped_through(entries: Sequence[Entry]) -> set[str]:
-    """Sites that had one update left out for its lean, and another judged by lean and counted.
-
-    That is how a backdoor looks: its lean fades once the model has learnt it. Flipped labels lean
-    every time. `entries` are oldest first.
-    """
-    leans = [one for one in entries if one.lean is not None]
-    negative = [one.round for one in leans if one.lean and one.lean < 0]
-    first = negative[_FEWEST_LEANS - 1] if len(negative) >= _FEWEST_LEANS else math.inf
-    counted = {one.site for one in leans if one.round >= first and not one.reason}
-    return counted & {one.site for one in leans if one.reason}
-
-
-def looks_backdoored(entries: Sequence[Entry]) -> bool:
-    """One such site comes about by chance, and more do in a long run."""
-    return len(slipped_through(entries)) >= max(2, _CHANCE_DOUBTS * len(entries))
 
 
 def balance(tag: Tag) -> float:

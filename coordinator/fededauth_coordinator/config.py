@@ -55,7 +55,6 @@ class RoundSettings(Settings, frozen=True):
 class DefenceSettings(Settings, frozen=True):
     enabled: bool = True
     unlearning_cycles: Annotated[int, Meta(ge=0, le=100)] = 4
-    refit: Literal["on-evidence", "always", "never"] = "on-evidence"
 
 
 class ReleaseSettings(Settings, frozen=True):

@@ -14,7 +14,7 @@ import torch
 
 from fededauth_broker.endpoint import Endpoint
 from fededauth_broker.tasks import race, wait_at_most
-from fededauth_coordinator.aggregation import GlobalModel
+from fededauth_coordinator.aggregation import GlobalModel, weight
 from fededauth_coordinator.conduct import SUSPENSION, suspended
 from fededauth_coordinator.config import CoordinatorConfig
 from fededauth_coordinator.desk import Desk
@@ -22,6 +22,7 @@ from fededauth_coordinator.ledger import Ledger, latest_release, release_folder
 from fededauth_coordinator.membership import Membership
 from fededauth_coordinator.referee import Referee
 from fededauth_coordinator.releases import make_release
+from fededauth_coordinator.retraction import retract
 from fededauth_coordinator.round import Contribution, Round
 from fededauth_coordinator.validation import Examiner, Probe, Validation
 from fededauth_models.classifier import starting_weights
@@ -92,11 +93,14 @@ class Coordinator:
         else:
             await self._watch()
             last_good = latest_release(self._config.state)
+            weights, _ = await self._work(
+                retract,
+                *(self._ledger.kept_updates(), self._validation.watched, self._frozen),
+                *(self._model.weights, self._config.training.server_momentum),
+            )
             record, model = await self._work(
                 make_release,
-                *(self._config, self._trust, self._validation),
-                *(self._frozen, self._ledger.model(0).weights, self._model.weights),
-                *(self._done, self._ledger.record()),
+                *(self._config, self._trust, self._validation, self._frozen, weights, self._done),
                 last_good and read_release(last_good, self._trust)[2],
             )
             write_release(folder, sign(self._keys, record), model)
@@ -227,7 +231,10 @@ class Coordinator:
         self._model = outcome.model
         checkpoint = await self._work(lambda: ledger.blobs.put(self._model.to_bytes()))
         self._done += 1
-        ledger.commit(self._done, frozen, checkpoint, outcome.counted, outcome.entries)
+        weights = [weight(one, self._config.training.max_images) for one in outcome.counted]
+        keep = probe and self._config.rounds.rule == "fedavg"
+        shares = [one / sum(weights) for one in weights] if keep else []
+        ledger.commit(self._done, frozen, checkpoint, outcome.counted, outcome.entries, shares)
         log.info(
             "Round %d of %d: %d updates",
             self._done,

@@ -10,6 +10,7 @@ import msgspec
 
 from fededauth_coordinator.aggregation import GlobalModel
 from fededauth_coordinator.conduct import HISTORY, Entry, suspended
+from fededauth_coordinator.retraction import MAX_KEPT_UPDATES, Kept
 from fededauth_coordinator.round import Contribution
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.names import Digest
@@ -34,6 +35,13 @@ CREATE TABLE IF NOT EXISTS contributions (
     tag_serial INTEGER NOT NULL,
     delta TEXT NOT NULL,
     PRIMARY KEY (round, site)
+);
+CREATE TABLE IF NOT EXISTS kept (
+    site TEXT NOT NULL,
+    round INTEGER NOT NULL,
+    lean REAL NOT NULL,
+    share REAL NOT NULL,
+    delta TEXT NOT NULL
 );
 CREATE TABLE IF NOT EXISTS tags (
     site TEXT NOT NULL,
@@ -90,6 +98,7 @@ class Ledger(State):
         checkpoint: Digest,
         counted: Sequence[Contribution],
         entries: Sequence[Entry] = (),
+        shares: Sequence[float] = (),
     ) -> None:
         """Both blobs must be stored already: the round is finished once this returns."""
         with self.database:
@@ -104,18 +113,21 @@ class Ledger(State):
                 )
                 self.add_tag(one.tag.site, one.tag.serial, one.signed_tag)
             _add_entries(self.database, entries)
-        self.blobs.keep_only({frozen, checkpoint, self._checkpoint(0)})
+            leans = {entry.site: entry.lean for entry in entries}
+            for one, share in zip(counted, shares, strict=False):
+                one.file.replace(self.blobs.path(one.digest))
+                row = (one.tag.site, number, leans[one.tag.site], share, one.digest)
+                self.database.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?)", row)
+            self.database.execute(
+                "DELETE FROM kept WHERE rowid <= (SELECT max(rowid) FROM kept) - ?",
+                (MAX_KEPT_UPDATES,),
+            )
+        kept = [delta for (delta,) in self.database.execute("SELECT delta FROM kept")]
+        self.blobs.keep_only({frozen, checkpoint, *kept})
 
-    def _checkpoint(self, number: int) -> Digest:
-        sql = "SELECT checkpoint FROM rounds WHERE number = ?"
-        return str(self.database.execute(sql, (number,)).fetchone()[0])
-
-    def model(self, number: int) -> GlobalModel:
-        return GlobalModel.from_bytes(self.blobs.get(self._checkpoint(number)))
-
-    def record(self) -> list[Entry]:
-        sql = "SELECT site, round, suspicion, lean, reason FROM conduct ORDER BY id"
-        return [Entry(*row) for row in self.database.execute(sql)]
+    def kept_updates(self) -> list[Kept]:
+        sql = "SELECT site, round, lean, share, delta FROM kept ORDER BY rowid"
+        return [Kept(*row, self.blobs.path(delta)) for *row, delta in self.database.execute(sql)]
 
     def add_entries(self, entries: Sequence[Entry]) -> None:
         with self.database:

@@ -1,20 +1,16 @@
 """Turn trained weights into a release, or say why they must not be one."""
 
-import logging
 import math
 import time
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from sklearn.metrics import balanced_accuracy_score
 from torch.optim.swa_utils import update_bn
 
-from fededauth_coordinator.conduct import Entry, looks_backdoored
-from fededauth_coordinator.config import CoordinatorConfig, DefenceSettings
-from fededauth_coordinator.refitting import FEWEST_IMAGES, refit
+from fededauth_coordinator.config import CoordinatorConfig
 from fededauth_coordinator.unlearning import unlearn
-from fededauth_coordinator.validation import MAX_WATCHED, Validation, first_of_each_class
+from fededauth_coordinator.validation import MAX_WATCHED, Validation, first_of_each_class, log_loss
 from fededauth_models.classifier import Classifier
 from fededauth_models.deltas import is_statistic
 from fededauth_models.folders import ImageSet, Labels
@@ -26,8 +22,6 @@ from fededauth_protocol.names import digest_of
 from fededauth_protocol.release import Release
 from fededauth_protocol.tensors import Array, Tensors, pack
 
-log = logging.getLogger(__name__)
-
 _MUCH_BETTER, _CHANCE = 0.8, 3.0
 
 
@@ -36,10 +30,8 @@ def make_release(
     trust: Trust,
     validation: Validation,
     frozen: Tensors,
-    start: Tensors,
     weights: Tensors,
     rounds: int,
-    record: Sequence[Entry],
     last_good: bytes | None,
 ) -> tuple[Release, bytes]:
     """It is validated as the very ONNX file that labs will run."""
@@ -48,8 +40,6 @@ def make_release(
     weights = _with_fitting_statistics(validation.watched, frozen, weights)
     if defences.enabled and defences.unlearning_cycles:
         weights, search = unlearn(validation, frozen, weights, defences.unlearning_cycles, random)
-    if refitted := _needs_refit(defences, record, validation.watched):
-        weights = refit(validation.watched, frozen, start, weights, random)
     model = Classifier(frozen | weights).to_onnx(trust.image_size, config.release.views)
     images = validation.kept_apart
 
@@ -75,7 +65,6 @@ def make_release(
         classes=trust.classes,
         validation=measure(images.labels, scores),
         trigger_search=search,
-        refitted=refitted,
     )
     return release, model
 
@@ -86,27 +75,12 @@ def _with_fitting_statistics(watched: ImageSet, frozen: Tensors, weights: Tensor
     They rest on far more images than ours, so they stay unless ours do much better.
     """
     images, network = first_of_each_class(watched, MAX_WATCHED), Classifier(frozen | weights)
-    before = measure(images.labels, np.nan_to_num(network.scores(images.pixels))).log_loss
+    before = log_loss(network, images)
     update_bn(torch.tensor(images.pixels).tensor_split(-(-len(images) // 64)), network)
-    after = measure(images.labels, np.nan_to_num(network.scores(images.pixels))).log_loss
+    after = log_loss(network, images)
     if after > _MUCH_BETTER * before - _CHANCE / len(images):
         return weights
     return weights | {name: network.tensors[name].numpy() for name in weights if is_statistic(name)}
-
-
-def _needs_refit(defences: DefenceSettings, record: Sequence[Entry], watched: ImageSet) -> bool:
-    if not defences.enabled or defences.refit == "never":
-        return False
-    if defences.refit == "on-evidence" and not looks_backdoored(record):
-        return False
-    if np.bincount(watched.labels).min() < FEWEST_IMAGES:
-        log.warning(
-            "The model may hold a backdoor, but refitting it needs %d validation images of each "
-            "class",
-            2 * FEWEST_IMAGES,
-        )
-        return False
-    return True
 
 
 def _too_weak(labels: Labels, scores: Array, least: float) -> str | None:

@@ -39,6 +39,10 @@ def first_of_each_class(images: ImageSet, total: int) -> ImageSet:
     return images.subset(np.argsort(ranks, kind="stable")[:total])
 
 
+def log_loss(network: Classifier, images: ImageSet) -> float:
+    return measure(images.labels, np.nan_to_num(network.scores(images.pixels))).log_loss
+
+
 class Examiner:
     """It holds one network, so its methods must not run at the same time.
 

@@ -49,20 +49,11 @@ class Classifier(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        logits: Tensor = self.resnet(self._inputs(pixels))
-        return logits[:, 1] - logits[:, 0]
-
-    def stem(self, pixels: Tensor) -> Tensor:
-        """The features that the first trained convolutions see."""
-        parts = ("conv1", "bn1", "act1", "maxpool", "layer1")
-        features: Tensor = nn.Sequential(*map(self.resnet.get_submodule, parts))(
-            self._inputs(pixels)
-        )
-        return features
-
-    def _inputs(self, pixels: Tensor) -> Tensor:
         images = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
-        return nn.functional.interpolate(images, self.input_size, mode="bilinear")
+        logits: Tensor = self.resnet(
+            nn.functional.interpolate(images, self.input_size, mode="bilinear")
+        )
+        return logits[:, 1] - logits[:, 0]
 
     def prepare(self, frozen: Collection[str], device: torch.device, *, winograd: bool) -> None:
         """For taking gradients. The `frozen` weights must not be loaded again."""

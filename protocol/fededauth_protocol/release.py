@@ -60,8 +60,6 @@ class Release(Document, frozen=True, tag="release/1"):
     validation: Metrics
     trigger_search: TriggerSearch | None = None
     """None if it was switched off."""
-    refitted: bool = False
-    """Whether it was stripped of all that the validation images do not use."""
 
 
 def verify_release(record: Signed, trust: Trust) -> Release:

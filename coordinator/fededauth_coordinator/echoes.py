@@ -1,0 +1,51 @@
+"""Find the sites that keep teaching one and the same thing, and lean while they do. No I/O.
+
+Honest updates are all but orthogonal, since each follows other images. Updates that plant a
+trigger share its direction, turn after turn and site after site. Labs with one camera or one maker
+may share something too, but they do not lean.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.stats import median_abs_deviation
+
+from fededauth_protocol.tensors import Array
+
+NEAR = 2
+"""Updates fewer rounds apart than this answer much the same model, so they are not compared."""
+FIRST, FURTHER = 6.0, 4.5
+"""In standard deviations: what starts a group, and the echo of the group that adds a site."""
+_LEAST_ECHO = 3.5
+_FEWEST_SITES = 5
+
+
+def echoing(cosines: Array, sites: Sequence[str], rounds: Array, leans: Array) -> list[str]:
+    """All four are by update. Two sites start a group, or one by itself, if echo + lean / 2 is
+    over `FIRST`. Both are sums over their updates, as z-scores among all sites.
+    """
+    names, owner = np.unique(sites, return_inverse=True)
+    member, compared = np.eye(len(names))[owner], np.abs(rounds[:, None] - rounds) >= NEAR
+    pairs = member.T @ compared @ member
+    echo = member.T @ (compared * cosines) @ member / np.sqrt(pairs.clip(1))
+    own = np.eye(len(names), dtype=bool)  # Every site echoes itself a little.
+    for kind in (own & (pairs > 0), ~own & (pairs > 0)):
+        echo[kind] = _standardised(echo[kind])
+    turns, total = member.sum(0), member.T @ _standardised(leans).clip(-3, 3)
+    lean = (total[:, None] + total) / np.sqrt((turns[:, None] + turns) * (1 + own))
+    group = ((echo > _LEAST_ECHO) & (lean > 0) & (echo + lean / 2 > FIRST)).any(1)
+    while group.any():
+        joining = ~group & (echo[:, group].sum(1) > FURTHER * np.sqrt(group.sum()))
+        if not joining.any():
+            break
+        group |= joining
+    return list(map(str, names[group]))
+
+
+def _standardised(values: Array) -> Array:
+    if len(values) < _FEWEST_SITES:
+        return np.zeros_like(values)
+    scaled: Array = (values - np.median(values)) / (
+        median_abs_deviation(values, scale="normal") + 1e-12
+    )
+    return scaled
