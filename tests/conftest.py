@@ -4,8 +4,15 @@ from hypothesis import settings
 from fededauth_authenticator.config import EncoderSettings
 from fededauth_authenticator.encoder import load_encoder
 from fededauth_authenticator.screen import Screen
-from fededauth_broker import server
+from fededauth_broker import mosquitto
 from fededauth_broker.address import BrokerAddress
+from fededauth_coordinator.config import (
+    CoordinatorConfig,
+    DefenceSettings,
+    ReleaseSettings,
+    RoundSettings,
+)
+from fededauth_coordinator.daemon import Coordinator
 from fededauth_models.classifier import starting_weights
 from fededauth_models.folders import read_folder
 from fededauth_models.recipes import TrainingSettings
@@ -14,9 +21,18 @@ from fededauth_protocol.messages import Recipe
 from fededauth_protocol.subject import Subject
 from fededauth_simulation.demo import generate_corpus
 from parties import Federation
+from scripted import ScriptedSite
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+SLOWEST = ("simulate", "screen", "install", "release", "robustness", "privacy", "deployment")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the workers end together."""
+    ranks = {f"test_{name}": rank for rank, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -80,12 +96,32 @@ def golden(corpus):
 
 @pytest.fixture
 def broker(tmp_path):
-    port = server.free_port()
-    process = server.start_mosquitto(tmp_path / "broker", port)
+    port = mosquitto.free_port()
+    process = mosquitto.start_mosquitto(tmp_path / "broker", port)
     yield BrokerAddress(url=f"mqtt://127.0.0.1:{port}")
-    server.stop(process)
+    mosquitto.stop(process)
 
 
 @pytest.fixture
 def federation(tmp_path):
     return Federation(tmp_path / "federation", ["lab-a", "lab-b", "lab-c"])
+
+
+@pytest.fixture
+def stage(federation, broker, corpus, pretrained):
+    """Builds a coordinator, and two scripted sites."""
+    federation.list_tags()
+
+    def build(defences=False, **rounds):
+        config = CoordinatorConfig(
+            **federation.paths("coordinator", broker),
+            validation=corpus / "validation",
+            rounds=RoundSettings(**{"count": 1000, "cohort": 2} | rounds),
+            training=TrainingSettings(input_size=32),
+            defences=DefenceSettings(enabled=defences),
+            release=ReleaseSettings(views=1, min_accuracy=0, rest_hours=0),
+        )
+        sites = [ScriptedSite(federation, n, broker, pretrained[1]) for n in ("lab-a", "lab-b")]
+        return Coordinator(config), *sites
+
+    return build

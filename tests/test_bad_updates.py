@@ -7,66 +7,13 @@ import time
 import numpy as np
 import pytest
 
-from fededauth_coordinator import ledger
-from fededauth_coordinator.config import CoordinatorConfig, DefenceSettings, RoundSettings
-from fededauth_coordinator.daemon import Coordinator
+from fededauth_coordinator import history
 from fededauth_models.deltas import encode
-from fededauth_models.recipes import TrainingSettings
 from fededauth_protocol.errors import PeerError
-from fededauth_protocol.messages import Done, Join, Train, Update
+from fededauth_protocol.files import write_config
 from fededauth_protocol.tensors import pack
-from fededauth_simulation.layout import write_config
 from parties import SOME_DIGEST, fededauth, play, until
-
-
-class ScriptedSite:
-    def __init__(self, federation, name, broker, weights):
-        self.name, self.weights, self.tag = name, weights, federation.tag(name)
-        self.orders = asyncio.Queue()
-        self.endpoint = federation.endpoint(name, broker, self._answer)
-        self.run = self.endpoint.run
-
-    async def _answer(self, _, request):
-        if isinstance(request, Train):
-            self.orders.put_nowait(request)
-        return Done()
-
-    async def join(self):
-        await self.endpoint.ask("coordinator", Join(self.tag), Done)
-
-    def delta(self, bias):
-        """It changes only the head's bias, so the model shows whose updates went in."""
-        delta = {name: np.zeros_like(tensor) for name, tensor in self.weights.items()}
-        return encode(delta | {"fc.bias": np.float32([bias, 0])})
-
-    async def send(self, order, data, **changes):
-        with self.endpoint.blobs.offer(data) as offer:
-            fields = {"round": order.round, "base_model": order.model.digest, "tag": self.tag}
-            update = Update(**fields | changes, delta=offer.to("coordinator"))
-            await self.endpoint.ask("coordinator", update, Done)
-
-
-@pytest.fixture
-def stage(federation, broker, corpus, pretrained):
-    def build(defences=False, **rounds):
-        config = CoordinatorConfig(
-            **federation.paths("coordinator", broker),
-            validation=corpus / "validation",
-            rounds=RoundSettings(count=1000, cohort=2, **rounds),
-            training=TrainingSettings(input_size=64),
-            defences=DefenceSettings(enabled=defences),
-        )
-        sites = [ScriptedSite(federation, n, broker, pretrained[1]) for n in ("lab-a", "lab-b")]
-        return Coordinator(config), *sites
-
-    return build
-
-
-def final_weights(folder):
-    record = ledger.Ledger(folder)
-    weights = record.latest()[2].weights
-    record.close()
-    return weights
+from scripted import final_weights
 
 
 def bad_updates(federation, site):
@@ -78,7 +25,6 @@ def bad_updates(federation, site):
         "expired tag": federation.tag("lab-b", expires=time.time() - 1),
         "replayed tag: a newer one": federation.tag("lab-b", serial=4),
         "replayed tag: it is from another": federation.tag("lab-b", federation="other"),
-        "another federation or epoch": federation.tag("lab-b", epoch=2),
         "another site's tag": federation.tag("lab-a"),
         "site's tag": federation.tag("lab-b", site_key=SOME_DIGEST),
         "covers no images": federation.tag("lab-b", class_counts=(0, 0)),
@@ -106,7 +52,7 @@ def test_no_bad_update_touches_the_model(federation, stage, pretrained, caplog):
     coordinator, honest, hostile = stage(quorum=1)
     folder, cases = federation.folder / "coordinator", bad_updates(federation, hostile)
     # A site that fails is rested. Here it is wanted in every round.
-    coordinator._membership.took_part = lambda *_, **__: None
+    coordinator._desk.membership.took_part = lambda *_, **__: None
 
     async def script():
         for number, (reason, data, changes) in enumerate(cases, 1):
@@ -120,15 +66,15 @@ def test_no_bad_update_touches_the_model(federation, stage, pretrained, caplog):
                 await honest.send(mine, pack(honest.delta(1000)))
             with pytest.raises(PeerError, match=reason):
                 await hostile.send(theirs, data, **changes)
-        await until(lambda: ledger.rounds_done(folder) == len(cases))
+        await until(lambda: history.rounds_done(folder) == len(cases))
 
     play(script(), coordinator, honest, hostile)
     weights = final_weights(folder)
     steps_with_momentum = sum(2 - 0.5**step for step in range(len(cases)))
     np.testing.assert_allclose(weights.pop("fc.bias"), [steps_with_momentum, 0], rtol=1e-5)
     assert all(np.array_equal(tensor, pretrained[1][name]) for name, tensor in weights.items())
-    assert ledger.rounds_by_site(folder) == {"lab-a": len(cases)}
-    logged = ledger.read_refusals(folder)
+    assert history.rounds_by_site(folder) == {"lab-a": len(cases)}
+    logged = history.read_refusals(folder)
     for number, (reason, *_) in enumerate(cases, 1):
         assert any(row[:2] == ("lab-b", number) and reason in row[2] for row in logged)
         assert reason in caplog.text
@@ -151,11 +97,11 @@ def test_a_round_without_a_quorum_changes_nothing_and_is_run_again(federation, s
         await late.orders.get()
         for site in (prompt, late):
             await site.send(await site.orders.get(), pack(site.delta(1)))
-        await until(lambda: ledger.rounds_done(folder) == 1)
+        await until(lambda: history.rounds_done(folder) == 1)
 
     play(script(), coordinator, prompt, late)
     assert final_weights(folder)["fc.bias"][0] == 1
-    assert ("lab-b", 1, "no update by the deadline") in ledger.read_refusals(folder)
+    assert ("lab-b", 1, "no update by the deadline") in history.read_refusals(folder)
 
 
 def test_finite_updates_that_break_the_model_are_not_adopted(federation, stage, caplog):
@@ -173,7 +119,7 @@ def test_finite_updates_that_break_the_model_are_not_adopted(federation, stage, 
 
     assert play(script(), coordinator, *sites) == 1
     assert "break the model" in caplog.text
-    assert ledger.rounds_done(federation.folder / "coordinator") == 0
+    assert history.rounds_done(federation.folder / "coordinator") == 0
 
 
 def test_a_repeat_offender_is_suspended_until_it_is_reinstated(federation, stage):
@@ -184,16 +130,11 @@ def test_a_repeat_offender_is_suspended_until_it_is_reinstated(federation, stage
     def command(*words, **options):
         return asyncio.to_thread(fededauth, "coordinator", *words, "-c", config, **options)
 
-    async def take_turn(site, bias):
-        order = await site.orders.get()
-        await site.send(order, pack(site.delta(bias)))
-        return order.round
-
     async def script():
         await asyncio.gather(honest.join(), hostile.join())
         for _ in range(3):
-            await asyncio.gather(take_turn(honest, 0), take_turn(hostile, 1000))
-        assert await take_turn(honest, 0) == 4
+            await asyncio.gather(honest.take_turn(0), hostile.take_turn(1000))
+        assert await honest.take_turn(0) == 4
         await until(lambda: not honest.orders.empty())
         assert hostile.orders.empty()
         with pytest.raises(PeerError, match="suspended"):
@@ -204,14 +145,14 @@ def test_a_repeat_offender_is_suspended_until_it_is_reinstated(federation, stage
         assert "not suspended" in (await command("reinstate", "lab-a", *reason, expect=2)).stderr
         await command("reinstate", "lab-b", *reason)
         await honest.join()
-        await take_turn(honest, 0)
-        await asyncio.gather(take_turn(honest, 0), take_turn(hostile, 0))
-        await until(lambda: ledger.rounds_done(folder) == 6)
+        await honest.take_turn(0)
+        await asyncio.gather(honest.take_turn(0), hostile.take_turn(0))
+        await until(lambda: history.rounds_done(folder) == 6)
         return json.loads((await command("conduct", "--json")).stdout)["sites"][1]
 
     standing = play(script(), coordinator, honest, hostile)
     assert not standing["suspended"]
     assert [entry["suspicion"] for entry in standing["record"]] == [2.5, 5, 7.5, 0, 0]
     assert "A test rig was left on" in standing["record"][3]["reason"]
-    assert ledger.rounds_by_site(folder) == {"lab-a": 6, "lab-b": 1}
+    assert history.rounds_by_site(folder) == {"lab-a": 6, "lab-b": 1}
     assert not final_weights(folder)["fc.bias"].any()

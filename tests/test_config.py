@@ -7,7 +7,7 @@ from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import read_config
 from parties import fededauth
 
-AGENT = 'state = "state"\ntrust = "trust.json"\nimages = "/photos"\n[broker]\nurl = "mqtts://a.example"\n'
+AGENT = 'state = "state"\nimages = "/photos"\n[broker]\nurl = "mqtts://a.example"\n'
 
 
 @pytest.mark.parametrize("saved", [AGENT.encode(), AGENT.replace("\n", "\r\n").encode("utf-8-sig")])
@@ -28,6 +28,7 @@ def test_paths_are_relative_to_the_file(tmp_path, saved):
         (AGENT.replace("/photos", "C:\\new\\bench").encode(), "single quotes"),
         (AGENT.replace('"state"', "state").encode(), "line 1"),
         (AGENT.replace("= ", "=\xa0").encode(), r"state =\\xa0"),
+        (AGENT.replace("/photos", "~nobody-here/photos").encode(), "no known user"),
         (AGENT.encode("utf-16"), "Save it as UTF-8"),
         (b"a = " + b"[" * 100_000, "recursion"),
     ],

@@ -3,18 +3,19 @@
 import asyncio
 import random
 import shutil
+import socket
 import ssl
 import subprocess
+import time
 
 import pytest
 
-from fededauth_broker import link, server
+from fededauth_broker import link, mosquitto
 from fededauth_broker.address import BrokerAddress
-from fededauth_broker.tasks import race
-from fededauth_protocol.blobs import Offer
+from fededauth_broker.tasks import Worker, race
 from fededauth_protocol.errors import InputError, PeerError
-from fededauth_protocol.messages import Done, Hello, Terms
-from parties import SOME_DIGEST, plain_client, play, until
+from fededauth_protocol.messages import Done, Hello, Letter, Pong, Status, Terms
+from parties import plain_client, play, until
 
 DATA = random.Random(0).randbytes(12_000_000)
 
@@ -26,9 +27,7 @@ def pair(federation, broker, handler=None):
 async def transfer(site, coordinator, data=DATA):
     await site.ask("coordinator", Hello(), Done)
     with site.blobs.offer(data) as offer:
-        received = await coordinator.blobs.fetch("lab-a", offer.to("coordinator"), len(data))
-        await until(lambda: offer.receipts)
-    return received
+        return await coordinator.blobs.fetch("lab-a", offer.to("coordinator"), len(data))
 
 
 def test_a_large_blob_passes_a_broker_capped_at_128_kb(federation, broker):
@@ -37,8 +36,8 @@ def test_a_large_blob_passes_a_broker_capped_at_128_kb(federation, broker):
 
 
 def test_a_transfer_resumes_after_the_broker_is_killed(federation, tmp_path):
-    port = server.free_port()
-    brokers = [server.start_mosquitto(tmp_path, port)]
+    port = mosquitto.free_port()
+    brokers = [mosquitto.start_mosquitto(tmp_path, port)]
     site, coordinator = pair(federation, BrokerAddress(url=f"mqtt://127.0.0.1:{port}"))
 
     async def kill_midway():
@@ -46,13 +45,13 @@ def test_a_transfer_resumes_after_the_broker_is_killed(federation, tmp_path):
             await asyncio.sleep(0)
         brokers[0].kill()
         brokers[0].wait()
-        brokers.append(server.start_mosquitto(tmp_path, port))
+        brokers.append(mosquitto.start_mosquitto(tmp_path, port))
         await asyncio.Event().wait()
 
     try:
         assert play(race(transfer(site, coordinator), kill_midway()), site, coordinator) == DATA
     finally:
-        server.stop(brokers[-1])
+        mosquitto.stop(brokers[-1])
     assert len(brokers) == 2
     assert coordinator.link.bytes_received < 1.25 * len(DATA)
 
@@ -79,11 +78,20 @@ def test_a_repeated_request_is_handled_once(federation, broker):
 
 
 def test_malformed_and_oversize_messages_stop_nobody(federation, tmp_path):
-    port = server.free_port()
-    process = server.start_mosquitto(tmp_path, port, "max_packet_size 10000000\n")
+    port = mosquitto.free_port()
+    process = mosquitto.start_mosquitto(
+        tmp_path, port, "allow_anonymous true\nmax_packet_size 10000000\n"
+    )
     broker = BrokerAddress(url=f"mqtt://127.0.0.1:{port}")
     site, coordinator = pair(federation, broker)
-    junk = [b"", b"{}", b"\x01" + bytes(200), DATA[:5000], DATA[:127_500], DATA[:3_000_000]]
+    junk = [
+        b"",
+        b"{}",
+        b"\x01\0\0\0\x01" + bytes(200),
+        DATA[:5000],
+        DATA[:127_500],
+        DATA[:3_000_000],
+    ]
 
     async def script(client):
         await site.ask("coordinator", Hello(), Done)
@@ -97,7 +105,7 @@ def test_malformed_and_oversize_messages_stop_nobody(federation, tmp_path):
         with plain_client(broker) as (client, _):
             assert play(script(client), site, coordinator) == DATA
     finally:
-        server.stop(process)
+        mosquitto.stop(process)
     assert set(coordinator.dropped) >= {
         "oversize message",
         "truncated message",
@@ -131,22 +139,49 @@ def test_only_a_recipient_can_pull_and_only_up_to_its_limit(federation, broker):
 
 def test_a_reply_of_the_wrong_type_is_refused(federation, broker):
     async def odd(*_):
-        return Terms(Offer(b"").to("lab-a"), SOME_DIGEST, SOME_DIGEST)
+        return Pong(0)
 
     site, coordinator = pair(federation, broker, odd)
-    with pytest.raises(PeerError, match="replied with Terms"):
+    with pytest.raises(PeerError, match="replied with Pong"):
         play(site.ask("coordinator", Hello(), Done), site, coordinator)
 
 
-def test_the_connection_outlasts_several_keepalives(federation, broker, tmp_path, monkeypatch):
+def test_hundreds_of_agents_share_a_process_with_no_delay_on_the_wire(broker):
+    links = [link.Link(broker, "lab", [f"topic/{index}"], None) for index in range(400)]
+
+    async def script():
+        await asyncio.gather(*(one.connected.wait() for one in links))
+        connection = links[-1]._session._client.socket()
+        return connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+    assert play(script(), *links, seconds=60)
+
+
+def test_a_message_that_no_broker_would_take_is_never_sent(federation):
+    letter = Letter(bytes(16), "reply", Status("a" * 127_000))
+    with pytest.raises(ValueError, match="must travel as a blob"):
+        federation.envelopes("lab-a").wrap("coordinator", letter)
+
+
+def test_training_outlasts_several_keepalives(federation, broker, tmp_path, monkeypatch):
     monkeypatch.setattr(link, "KEEPALIVE", 1)
-    play(asyncio.sleep(5), federation.endpoint("lab-a", broker))
+
+    def compute():
+        end = time.monotonic() + 4
+        while time.monotonic() < end:
+            sum(range(1000))
+
+    play(Worker().call(compute), federation.endpoint("lab-a", broker))
     assert (tmp_path / "broker/mosquitto.log").read_text().count("New client connected") == 1
 
 
 def test_tls_with_a_password(federation, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tls")
-    key, certificate, passwords = folder / "key.pem", folder / "ca.pem", folder / "passwords"
+    key, certificate, passwords = (
+        folder / "tls.pem",
+        folder / "ca.pem",
+        folder / "mosquitto.passwords",
+    )
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=broker -days 1 -addext"
     subprocess.run(
         [*request.split(), "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate],
@@ -155,18 +190,18 @@ def test_tls_with_a_password(federation, tmp_path_factory):
     )
     tool = shutil.which("mosquitto_passwd")
     subprocess.run([tool, "-c", "-b", passwords, "lab", "p@ss/word"], check=True)
-    port = server.free_port()
+    port = mosquitto.free_port()
     settings = (
-        f"user root\ncertfile {certificate}\nkeyfile {key}\n"
-        f"password_file {passwords}\nallow_anonymous false\n"
+        f"cafile ca.pem\ncertfile ca.pem\nkeyfile {key.name}\n"
+        f"password_file {passwords.name}\nallow_anonymous false\n"
     )
-    process = server.start_mosquitto(folder, port, settings)
+    process = mosquitto.start_mosquitto(folder, port, settings)
     url = f"mqtts://lab:p%40ss%2Fword@127.0.0.1:{port}"
     try:
         endpoints = pair(federation, BrokerAddress(url=url, ca_file=certificate))
         assert play(transfer(*endpoints), *endpoints) == DATA
     finally:
-        server.stop(process)
+        mosquitto.stop(process)
     assert BrokerAddress(url=url).tls().verify_mode == ssl.CERT_REQUIRED
     assert "word" not in str(BrokerAddress(url=url))
 

@@ -11,6 +11,7 @@ from fededauth_protocol.errors import PeerError
 from fededauth_protocol.messages import CHUNK_BYTES, Chunk, Decision, Denied, Letter, Pull
 from fededauth_protocol.signed import sign
 from fededauth_protocol.tags import Refusal
+from fededauth_protocol.trust import Amendment
 from parties import SOME_DIGEST, Federation
 
 ID = bytes(16)
@@ -33,8 +34,8 @@ def test_any_flipped_bit_is_refused(parties, data, message):
     topic, payload = parties.envelopes("lab-a").wrap("coordinator", message)
     changed = bytearray(payload)
     changed[data.draw(st.integers(0, len(payload) - 1))] ^= 1 << data.draw(st.integers(0, 7))
-    with pytest.raises(PeerError):
-        parties.envelopes("coordinator").unwrap(topic, bytes(changed))
+    with pytest.raises(PeerError):  # A flip can make it a notice, which the next step checks.
+        parties.trust.amended(parties.envelopes("coordinator").unwrap(topic, bytes(changed))[1])
 
 
 @given(st.binary(max_size=300), st.booleans())
@@ -65,7 +66,8 @@ def test_a_message_moved_to_another_topic_is_refused(parties, reader, topic, rea
 
 def test_a_message_from_an_earlier_epoch_is_refused(parties):
     wrapped = parties.envelopes("lab-a").wrap("coordinator", Pull(ID, (0,)))
-    restored = msgspec.structs.replace(parties.trust, epoch=2)
+    amendment = Amendment(federation="test", epoch=2)
+    restored = parties.trust.amended(sign(parties.keys["operator"], amendment))
     with pytest.raises(PeerError, match="another epoch"):
         replace(parties.envelopes("coordinator"), trust=restored).unwrap(*wrapped)
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -57,8 +58,7 @@ def test_the_base_install_is_light_and_gets_a_tag(
 
     write_folder(tmp_path / "photos", train.pixels[:40], train.labels[:40])
     (tmp_path / "agent.toml").write_text(
-        'state = "federation/lab-a"\ntrust = "federation/trust.json"\nimages = "photos"\n'
-        f'[broker]\nurl = "{broker.url}"'
+        f'state = "federation/lab-a"\nimages = "photos"\n[broker]\nurl = "{broker.url}"'
     )
     config = AuthenticatorConfig(
         **federation.paths("authenticator", broker), golden=corpus / "golden"
@@ -69,10 +69,17 @@ def test_the_base_install_is_light_and_gets_a_tag(
     assert 'pip install ".[train]"' in log
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_outside_the_checkout(source, wheel, repository, tmp_path, encoder):
-    target = wheel if source == "wheel" else f"git+{repository.as_uri()}"
-    program, packages = install(tmp_path / "venv", "--no-deps", target)
+def test_a_git_url_installs_the_same_files_as_the_wheel(wheel, repository, tmp_path):
+    program, packages = install(tmp_path / "venv", "--no-deps", f"git+{repository.as_uri()}")
+    assert program[0].exists()
+    with zipfile.ZipFile(wheel) as built:
+        names = [name for name in built.namelist() if ".dist-info" not in name]
+        assert len(names) > 100
+        assert all((packages / name).read_bytes() == built.read(name) for name in names)
+
+
+def test_the_demo_runs_outside_the_checkout(wheel, tmp_path, encoder):
+    program, packages = install(tmp_path / "venv", "--no-deps", wheel)
     # The gigabytes of dependencies are borrowed. The checkout's own .pth file is not followed.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     code = "import fededauth_simulation as package; print(package.__file__)"

@@ -9,12 +9,14 @@ from fededauth_models.folders import read_folder
 from fededauth_protocol.blobs import decrypt
 from fededauth_protocol.envelope import Envelopes
 from fededauth_protocol.errors import PeerError
-from fededauth_protocol.federation import Sites, Trust
 from fededauth_protocol.files import read_json
 from fededauth_protocol.identity import Keys
-from fededauth_protocol.messages import Blob, Chunk, Letter
+from fededauth_protocol.lists import Roster
+from fededauth_protocol.messages import Blob, Chunk, Delivery, Letter
+from fededauth_protocol.party import Party
 from fededauth_protocol.subject import Subject
 from fededauth_protocol.tensors import unpack
+from fededauth_protocol.trust import Trust
 from parties import QUICK, fededauth, plain_client
 
 PIECE = 24
@@ -23,23 +25,26 @@ PIECE = 24
 def test_a_subscriber_recovers_no_embedding_update_or_model(corpus, broker, encoder, tmp_path):
     run = tmp_path / "run"
     with plain_client(broker, "#") as (_, heard):
-        options = ("--agents", 2, "--rounds", 2, "--broker", broker.url, *QUICK)
+        options = ("--agents", 2, "--rounds", 2, "--broker", broker.url, "--no-defences", *QUICK)
         fededauth("simulate", "--data", corpus, "--out", run, *options)
     trust = read_json(run / "trust.json", Trust)
     peers = {"authenticator": trust.authenticator, "coordinator": trust.coordinator}
-    peers |= Sites(run / "roster.json", trust)
+    peers |= Party(run / "operator").held(Roster).sites
     keys = {name: Keys.load(run / ("sites" if "site" in name else "") / name) for name in peers}
     operator = Keys.load(run / "operator")
 
     # With the recipients' keys the capture gives up everything, so nothing went another way.
     offers, chunks = {}, {}
     for topic, payload in heard:
-        recipient = topic.split("/")[2]
+        recipient, sender = topic.split("/")[2:]
+        if sender == "authenticator" and recipient == "coordinator":
+            continue  # Its tag list, offered before the coordinator was started.
         _, message = Envelopes(keys[recipient], trust, peers).unwrap(topic, payload)
         if isinstance(message, Chunk):
             chunks.setdefault(message.blob, {})[message.index] = message.data
         elif isinstance(message, Letter):
-            content = message.content
+            content = getattr(message.content, "release", None)
+            content = content if isinstance(content, Delivery) else message.content
             for field in content.__struct_fields__:
                 if isinstance(blob := getattr(content, field), Blob):
                     offers[blob] = f"{type(content).__name__}.{field}"

@@ -73,7 +73,7 @@ def test_only_a_model_that_passes_validation_is_released(
         )
 
     record, good = release(trained, views=8)
-    assert record.validation.accuracy > 0.75
+    assert record(None).validation.accuracy > 0.75
     images, model = validation.kept_apart.pixels[:4], OnnxModel(good, 64)
     np.testing.assert_allclose(model(np.rot90(images, 1, (1, 2)).copy()), model(images), atol=1e-4)
     always_good = trained | {"fc.bias": np.float32([100, 0])}

@@ -108,6 +108,16 @@ def test_a_resting_site_is_called_to_make_a_quorum(parties):
     assert membership.choose(2, 3, 3, NOW, np.random.default_rng(0)) == set(SITES[:3])
 
 
+def test_a_round_that_is_run_again_draws_the_same_recipes(parties):
+    membership, draws = joined(parties, SITES[:3]), set()
+    for site in SITES[:3]:
+        random = np.random.default_rng(0)
+        membership.choose(1, 3, 3, NOW, random)
+        draws.add(random.integers(2**31))
+        membership.took_part(site, 1, delivered=False)
+    assert len(draws) == 1
+
+
 def test_a_silent_site_becomes_absent(parties):
     membership = joined(parties, SITES[:1])
     assert membership.present(NOW) == SITES[:1]

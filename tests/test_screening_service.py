@@ -12,20 +12,27 @@ from msgspec.structs import replace
 from fededauth_agent.config import AgentConfig
 from fededauth_agent.daemon import Agent
 from fededauth_agent.ledger import Ledger
+from fededauth_agent.workbench import Pace
+from fededauth_authenticator import review
 from fededauth_authenticator.config import AuthenticatorConfig
 from fededauth_authenticator.daemon import Authenticator
 from fededauth_authenticator.ledger import read_findings
 from fededauth_authenticator.review import Approval
+from fededauth_broker.station import Station
 from fededauth_models.folders import read_folder
+from fededauth_models.runtime import OnnxModel
+from fededauth_protocol.auditing import read_log, verify
+from fededauth_protocol.enrolment import make_request
 from fededauth_protocol.errors import InputError, PeerError
-from fededauth_protocol.messages import Decision, Submission
+from fededauth_protocol.files import write_config
+from fededauth_protocol.lists import TagList
+from fededauth_protocol.messages import Decision, Status, Submission
 from fededauth_protocol.signed import Signed
 from fededauth_protocol.state import query
 from fededauth_protocol.subject import Subject
 from fededauth_protocol.tags import Refusal, verify_tag
 from fededauth_protocol.tensors import pack
 from fededauth_simulation.attacks import poison
-from fededauth_simulation.layout import write_config
 from fededauth_simulation.scenario import Attack
 from fededauth_simulation.sites import write_folder
 from parties import SOME_DIGEST, fededauth, play, until
@@ -42,8 +49,7 @@ def settings(federation, broker, corpus, screen):
 def site(federation, broker, train):
     state = federation.folder / "lab-a"
     write_folder(state / "images", train.pixels[:40], train.labels[:40])
-    trust = federation.folder / "trust.json"
-    return AgentConfig(state=state, trust=trust, images=state / "images", broker=broker)
+    return AgentConfig(state=state, images=state / "images", broker=broker)
 
 
 def tag_of(federation, config):
@@ -83,17 +89,17 @@ def test_a_tag_is_renewed_before_it_runs_out(settings, site):
 
     async def script():
         await agent.screening.tagged.wait()
-        first = agent.screening.valid_tag()[1]
-        await until(lambda: (held := agent.screening.valid_tag()) and held[1] != first)
-        return first, agent.screening.valid_tag()[1]
+        first = agent.screening.held_tag()[1]
+        await until(lambda: (held := agent.screening.held_tag()) and held[1] != first)
+        return first, agent.screening.held_tag()[1]
 
-    first, second = play(script(), Authenticator(replace(settings, tag_days=16 / 86400)), agent)
-    assert first.issued + 12 <= second.issued < first.expires
+    first, second = play(script(), Authenticator(replace(settings, tag_days=8 / 86400)), agent)
+    assert first.issued + 6 <= second.issued < first.expires
 
 
 def test_a_new_encoder_needs_the_labs_approval(federation, settings, site, encoder):
     ledger = Ledger(site.state)
-    ledger.pin_encoder(SOME_DIGEST)
+    ledger.add_embeddings(SOME_DIGEST, SOME_DIGEST, b"")
     ledger.close()
 
     async def script():
@@ -211,3 +217,89 @@ def test_an_auditor_reviews_and_approves(federation, settings, site, train, tmp_
     agent = ("--config", write_config(tmp_path / "agent.toml", site))
     named = fededauth("agent", "images", *agent, "--dataset", tag.dataset[7:19], 0).stdout
     assert named == f"0 {('authentic', 'counterfeit')[train.labels[0]]}/00000.png\n"
+
+
+def test_only_new_photos_are_embedded_and_they_cannot_hide_among_the_old(
+    federation, settings, site, train, monkeypatch
+):
+    write_folder(site.images, train.pixels[:300], train.labels[:300])
+    agent, embedded, run = Agent(replace(site, rescan_hours=1 / 3600)), [], OnnxModel.__call__
+    monkeypatch.setattr(OnnxModel, "__call__", lambda m, p: embedded.append(len(p)) or run(m, p))
+
+    def add(name, pixels, labels):
+        write_folder(site.state / name, pixels, labels)
+        for folder in ("authentic", "counterfeit"):
+            (site.state / name / folder).rename(site.images / folder / name)
+
+    async def script():
+        await agent.screening.tagged.wait()
+        embedded.clear()
+        add("good", train.pixels[300:320], train.labels[300:320])
+        await until(lambda: sum(agent.screening.held_tag()[1].class_counts) > 300)
+        assert sum(embedded) == 20
+        add("flipped", train.pixels[320:344], 1 - train.labels[320:344])
+        await until(lambda: agent.screening.problem)
+        return agent.screening.held_tag()[1]
+
+    tag = play(script(), Authenticator(settings), agent)
+    assert read_findings(settings.state)["lab-a"].reasons[0].startswith("Among its new images")
+    assert sum(tag.class_counts) <= 320
+    assert (site.state / "blobs" / tag.dataset.removeprefix("sha256:")).exists()
+
+
+def test_a_revoked_tag_is_listed_and_only_an_auditor_ends_the_hold(federation, settings, site):
+    coordinator = federation.party("coordinator")
+    (coordinator.folder / "spool").mkdir()
+    station = Station(
+        coordinator, settings.broker, settings.monitoring, None, lambda: Status(""), list
+    )
+
+    async def script():
+        await Agent(site).run("verdict")
+        serial = tag_of(federation, site).serial
+        review.revoke(settings, "lab-a", "QA desk", "Its photos were not its own")
+        await until(lambda: (held := coordinator.held(TagList)) and held.revoked)
+        assert coordinator.held(TagList).revoked == {"lab-a": serial}
+        await Agent(site).run("verdict")
+        assert read_findings(settings.state)["lab-a"].reasons == ("Its earlier tags were revoked.",)
+        review.approve(settings, "lab-a", serial + 1, "QA desk", "They were, after all")
+        await Agent(site).run("verdict")
+        assert tag_of(federation, site).serial == serial + 2
+
+    play(script(), Authenticator(settings), station)
+    kinds = [
+        type(entry.event).__name__
+        for entry, _ in read_log(settings.state / "audit.jsonl", "authenticator", federation.trust)
+    ]
+    assert " ".join(kinds) == (
+        "TermsSet TagListIssued Decided TagsRevoked TagListIssued Decided Approved Decided"
+    )
+
+
+def test_a_new_golden_set_and_new_keys_each_bring_a_new_tag(federation, settings, site, golden):
+    play(Agent(site).run("verdict"), Authenticator(settings))
+    first = tag_of(federation, site)
+    write_folder(site.state / "golden", golden.pixels[:-2], golden.labels[:-2])
+    agent = Agent(site)
+
+    async def script():
+        await until(lambda: agent.screening.held_tag()[1].golden_set != first.golden_set)
+        request = make_request(settings.state, "authenticator", rotate=True)
+        with federation.register() as register:
+            register.admit(request.identity, request.verify().handover)
+        await asyncio.sleep(1)
+        agent.screening.recheck.set()
+        await until(lambda: (held := agent.screening.held_tag()) and held[1].serial == 3)
+        return request.identity
+
+    new = play(script(), Authenticator(replace(settings, golden=site.state / "golden")), agent)
+    assert federation.party("lab-a").trust.authenticator == new
+    assert verify(settings.state).entries
+
+
+def test_a_share_of_the_cpu_means_rests_in_proportion(monkeypatch):
+    pace, rests = Pace(0.25), []
+    monkeypatch.setattr(time, "monotonic", lambda: pace._since + 2)
+    pace.abandoned.wait = rests.append
+    pace()
+    assert rests == [pytest.approx(6)]

@@ -10,12 +10,12 @@ import subprocess
 import psutil
 import pytest
 
-from fededauth_coordinator.ledger import rounds_done
+from fededauth_coordinator.history import rounds_done
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.federation import Trust
 from fededauth_protocol.files import read_json
 from fededauth_protocol.names import digest_of
 from fededauth_protocol.release import read_release
+from fededauth_protocol.trust import Trust
 from fededauth_simulation.sites import write_folder
 from parties import FEDEDAUTH, QUICK, fededauth, wait_for
 
@@ -64,6 +64,23 @@ def test_the_release_is_signed(finished, tmp_path):
     assert b"site-packages" not in (out / "release/model.onnx").read_bytes()
 
 
+def test_every_update_in_the_release_had_a_tag(finished, tmp_path):
+    report = json.loads(fededauth("audit", "verify", finished[0], "--json").stdout)
+    assert [(one["round"], one["updates"]) for one in report["releases"]] == [(6, 18)]
+    assert report["entries"].keys() == {"authenticator", "coordinator"}
+    run = shutil.copytree(finished[0], tmp_path / "run", copy_function=os.symlink)
+    for role in report["entries"]:
+        log = run / role / "audit.jsonl"
+        whole = log.read_bytes()
+        log.unlink()
+        log.write_bytes(b"".join(whole.splitlines(True)[:-1]))
+        for folder in (run, run / role):
+            assert "cut short" in fededauth("audit", "verify", folder, expect=5).stderr
+        log.write_bytes(whole)
+    shutil.rmtree(run / "authenticator")
+    assert "log is missing" in fededauth("audit", "verify", run, expect=5).stderr
+
+
 def test_the_report_has_four_charts_and_loads_nothing(finished):
     page = (finished[0] / "report.html").read_text()
     sources = re.findall(r'(?:src|href)="(.{10})', page)
@@ -89,10 +106,14 @@ def start(corpus, out):
     return psutil.Popen(command, stderr=subprocess.PIPE, start_new_session=True)
 
 
-def test_ctrl_c_leaves_no_process_and_the_run_resumes_to_the_same_model(finished, corpus, tmp_path):
+def test_after_a_kill_and_ctrl_c_no_process_is_left_and_the_model_is_the_same(
+    finished, corpus, tmp_path
+):
     with start(corpus, tmp_path) as process:
         try:
-            wait_for(lambda: rounds_done(tmp_path / "coordinator") >= 2)
+            wait_for(lambda: rounds_done(tmp_path / "coordinator") >= 1)
+            next(one for one in process.children() if "coordinator" in one.cmdline()).kill()
+            wait_for(lambda: rounds_done(tmp_path / "coordinator") >= 3)
             children = process.children(recursive=True)
             assert "mosquitto" in [child.name() for child in children]
         finally:
@@ -163,6 +184,7 @@ def test_liars_with_other_classes_and_size_and_what_a_site_gains(corpus, tmp_pat
     assert "What a site gains" in (out / "report.html").read_text()
     release = read_release(out / "release", read_json(out / "trust.json", Trust))[1]
     assert (release.image_size, release.classes) == (48, ("sound", "re-marked"))
+    fededauth("audit", "verify", out)
     for file in (out / "coordinator").glob("*.*"):
         assert not re.search(b"switch|poison", file.read_bytes())
 

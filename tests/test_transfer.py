@@ -13,7 +13,7 @@ from parties import SOME_DIGEST
 
 
 def ciphertext_of(offer, size):
-    return b"".join(chunk.data for chunk in offer.chunks(tuple(range(chunk_count(size)))))
+    return b"".join(offer.chunk(index).data for index in range(chunk_count(size)))
 
 
 @pytest.mark.parametrize("size", [0, 1, CHUNK_BYTES - 16, CHUNK_BYTES - 15, 3 * CHUNK_BYTES])

@@ -13,8 +13,7 @@ from fededauth_models.metrics import measure
 from fededauth_models.recipes import TrainingSettings
 from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.federation import Trust
-from fededauth_protocol.files import read_json
+from fededauth_protocol.party import Party
 from fededauth_protocol.release import Metrics, verify_release
 from fededauth_protocol.state import BlobStore
 
@@ -26,7 +25,7 @@ class Gain(msgspec.Struct, frozen=True):
 
 def measure_gain(config: AgentConfig, folder: Path) -> Gain:
     """On labelled photos that neither model was trained on. Nothing leaves the machine."""
-    trust = read_json(config.trust, Trust)
+    trust = Party(config.state, "site").trust
     if (record := latest_release(config.state)) is None:
         raise InputError(f"{config.state} holds no release yet. Run the agent until it has one.")
     model = BlobStore(config.cache_folder).get(verify_release(record, trust).model)

@@ -1,15 +1,24 @@
 """The agent's record: its pinned encoder, its snapshots, the decisions on them, and releases."""
 
+import logging
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
 
 from fededauth_models.folders import ImageSet
+from fededauth_protocol.audit import HEADS_FOLDER
+from fededauth_protocol.auditing import verify_head
 from fededauth_protocol.errors import InputError
+from fededauth_protocol.files import read_json, write_json
 from fededauth_protocol.messages import Decision
-from fededauth_protocol.names import Digest
+from fededauth_protocol.names import Digest, digest_of
+from fededauth_protocol.release import RECORD_FILE
 from fededauth_protocol.signed import Signed
 from fededauth_protocol.state import State, query
+from fededauth_protocol.trust import Trust
+
+log = logging.getLogger(__name__)
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS encoders (id INTEGER PRIMARY KEY, digest TEXT NOT NULL);
@@ -18,13 +27,24 @@ CREATE TABLE IF NOT EXISTS decisions (
     verified INTEGER NOT NULL,
     document TEXT NOT NULL UNIQUE
 );
-CREATE TABLE IF NOT EXISTS releases (id INTEGER PRIMARY KEY, record TEXT NOT NULL UNIQUE);
+CREATE TABLE IF NOT EXISTS releases (
+    id INTEGER PRIMARY KEY,
+    model TEXT NOT NULL UNIQUE,
+    record TEXT NOT NULL,
+    withdrawn INTEGER NOT NULL
+);
+CREATE TABLE IF NOT EXISTS embeddings (
+    dataset TEXT NOT NULL,
+    encoder TEXT NOT NULL,
+    blob TEXT NOT NULL
+);
 CREATE TABLE IF NOT EXISTS datasets (
     id INTEGER PRIMARY KEY,
     digest TEXT NOT NULL UNIQUE,
     files TEXT NOT NULL  -- a JSON list; an image's id is its place in it
 )
 """
+_PINNED = "SELECT digest FROM encoders ORDER BY id DESC LIMIT 1"
 
 
 class Ledger(State):
@@ -32,22 +52,59 @@ class Ledger(State):
         super().__init__(folder, _SCHEMA)
 
     def add_dataset(self, images: ImageSet) -> Digest:
-        digest = self.blobs.put(images.snapshot())
+        snapshot = images.snapshot()
+        if not self.blobs.holds(digest := digest_of(snapshot)):
+            self.blobs.put(snapshot)
         with self.database:
             self.database.execute(
                 "INSERT OR REPLACE INTO datasets VALUES (NULL, ?, ?)",
                 (digest, msgspec.json.encode(images.files).decode()),
             )
+        self._prune()
         return digest
 
     def pinned_encoder(self) -> Digest | None:
-        row = self.database.execute("SELECT digest FROM encoders ORDER BY id DESC").fetchone()
-        return row[0] if row else None
+        return next(iter(self.column(_PINNED)), None)
 
-    def pin_encoder(self, digest: Digest) -> None:
-        if digest != self.pinned_encoder():
-            with self.database:
-                self.database.execute("INSERT INTO encoders VALUES (NULL, ?)", (digest,))
+    def embedded(self, encoder: Digest) -> tuple[Digest, Digest] | None:
+        """The last snapshot that this encoder saw, and the blob of its embeddings."""
+        sql = "SELECT dataset, blob FROM embeddings WHERE encoder = ?"
+        row = self.database.execute(sql, (encoder,)).fetchone()
+        return row if row and all(map(self.blobs.holds, row)) else None
+
+    def add_embeddings(self, dataset: Digest, encoder: Digest, data: bytes) -> None:
+        """Running an encoder pins it."""
+        row = (dataset, encoder, self.blobs.put(data))
+        with self.database:
+            if encoder != self.pinned_encoder():
+                self.database.execute("INSERT INTO encoders VALUES (NULL, ?)", (encoder,))
+            self.database.execute("DELETE FROM embeddings")
+            self.database.execute("INSERT INTO embeddings VALUES (?, ?, ?)", row)
+        self._prune()
+
+    def _prune(self) -> None:
+        tagged = "json_extract(json_extract(document, '$.text'), '$.dataset')"
+        needed = self.column(
+            "SELECT dataset FROM embeddings UNION SELECT blob FROM embeddings "
+            "UNION SELECT * FROM (SELECT digest FROM datasets ORDER BY id DESC LIMIT 1) "
+            f"UNION SELECT * FROM (SELECT {tagged} FROM decisions WHERE verified "
+            "ORDER BY id DESC LIMIT 1)"
+        )
+        self.blobs.keep_only(needed)
+
+    def witness(self, signed: Signed, trust: Trust) -> None:
+        """Keep the newest head of a role's log. One that the log has lost is kept for good."""
+        head = verify_head(signed, trust)
+        path = self.folder / HEADS_FOLDER / f"{head.role}.json"
+        if path.exists():
+            earlier = read_json(path, Signed)
+            if earlier == signed:
+                return
+            old = verify_head(earlier, trust)
+            if old.entries >= head.entries and old.digest != head.digest:
+                log.warning("The %s's audit log has lost its entry %d", head.role, old.entries)
+                write_json(path.with_stem(f"{head.role}-{old.entries}"), earlier)
+        write_json(path, signed)
 
     def latest_tag(self) -> Signed | None:
         row = self.database.execute(
@@ -61,21 +118,42 @@ class Ledger(State):
                 "INSERT OR IGNORE INTO decisions VALUES (NULL, ?, ?)",
                 (decision.verified, msgspec.json.encode(decision.document).decode()),
             )
+        self._prune()
 
-    def add_release(self, record: Signed) -> None:
+    def add_release(self, record: Signed, model: Digest) -> None:
+        """Its record goes into a folder too, as a witness of the coordinator's log."""
+        write_json(
+            self.folder / "releases" / model.removeprefix("sha256:")[:16] / RECORD_FILE, record
+        )
         with self.database:
             self.database.execute(
-                "INSERT OR IGNORE INTO releases VALUES (NULL, ?)",
-                (msgspec.json.encode(record).decode(),),
+                "INSERT OR REPLACE INTO releases VALUES (NULL, ?, ?, 0)",
+                (model, msgspec.json.encode(record).decode()),
             )
+
+    def withdraw(self, models: Collection[Digest]) -> list[Digest]:
+        """Returns those that the site held as good until now."""
+        held = [model for model in self.models() if model in models]
+        with self.database:
+            sql = "UPDATE releases SET withdrawn = 1 WHERE model = ?"
+            self.database.executemany(sql, [(model,) for model in held])
+        return held
+
+    def models(self) -> list[Digest]:
+        """Of the releases that stand, newest first."""
+        return self.column("SELECT model FROM releases WHERE NOT withdrawn ORDER BY id DESC")
 
 
 def is_decided(folder: Path) -> bool:
     return bool(query(folder, "SELECT 1 FROM decisions LIMIT 1"))
 
 
+def pinned_encoder(folder: Path) -> Digest | None:
+    return next((digest for (digest,) in query(folder, _PINNED)), None)
+
+
 def latest_release(folder: Path) -> Signed | None:
-    rows = query(folder, "SELECT record FROM releases ORDER BY id DESC LIMIT 1")
+    rows = query(folder, "SELECT record FROM releases WHERE NOT withdrawn ORDER BY id DESC LIMIT 1")
     return msgspec.json.decode(rows[0][0], type=Signed) if rows else None
 
 

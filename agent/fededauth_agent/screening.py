@@ -6,14 +6,17 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
+from fededauth_agent.config import AgentConfig
 from fededauth_agent.ledger import Ledger
+from fededauth_agent.snapshots import Snapshot
 from fededauth_agent.workbench import Workbench
 from fededauth_broker.endpoint import Endpoint
+from fededauth_broker.tasks import wait_at_most
+from fededauth_models.folders import read_folder
 from fededauth_protocol.errors import InputError, PeerError
-from fededauth_protocol.federation import Trust
-from fededauth_protocol.identity import Identity
 from fededauth_protocol.messages import Decision, Hello, Submission, Terms
 from fededauth_protocol.names import AUTHENTICATOR, Digest
+from fededauth_protocol.party import Party
 from fededauth_protocol.signed import Signed
 from fededauth_protocol.tags import RENEW_AFTER, Refusal, Tag, verify_tag
 from fededauth_protocol.tensors import pack, unpack
@@ -28,97 +31,138 @@ REFUSED_RECHECK_SECONDS = 60.0
 class Screening:
     def __init__(
         self,
-        site: Identity,
-        trust: Trust,
-        dataset: Digest,
-        approved_encoder: Digest | None,
+        config: AgentConfig,
+        party: Party,
         ledger: Ledger,
         bench: Workbench,
         endpoint: Endpoint,
     ) -> None:
-        self._site, self._trust, self._dataset = site, trust, dataset
-        self._approved_encoder = approved_encoder
+        self._config, self._party = config, party
         self._ledger, self._bench, self._endpoint = ledger, bench, endpoint
-        self._embeddings: tuple[Digest, bytes] | None = None
+        self._dataset = ledger.add_dataset(read_folder(config.images, party.trust.subject))
+        self._scanned = time.monotonic()
         self._refusal: Refusal | None = None
-        self.decided = asyncio.Event()
-        self.tagged = asyncio.Event()
-        if self.valid_tag():
+        self.activity: str | None = "Waiting for the authenticator"
+        self.problem: str | None = None
+        self.decided, self.tagged, self.recheck = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        if self.held_tag():
             self.tagged.set()
 
-    def valid_tag(self) -> tuple[Signed, Tag] | None:
-        """It may be for an earlier snapshot, which then stays the one that is trained on."""
+    def held_tag(self) -> tuple[Signed, Tag] | None:
+        """It may be for an earlier snapshot, which then stays the one that is trained on.
+
+        Whether it has expired is for the coordinator to say: this machine's clock may be wrong.
+        """
         with suppress(PeerError):
             if signed := self._ledger.latest_tag():
-                return signed, verify_tag(signed, self._trust, self._site, time.time())
+                return signed, self._verify(signed)
         return None
 
+    def _verify(self, signed: Signed) -> Tag:
+        return verify_tag(signed, self._party.trust, self._party.keys.identity, now=0)
+
     async def run(self) -> NoReturn:
-        retry = 1.0
+        retry, interval = 1.0, 3600 * self._config.rescan_hours
         while True:
+            self.recheck.clear()
+            if time.monotonic() >= self._scanned + interval:
+                await self._rescan()
             try:
                 pause, retry = await self._check(), 1.0
                 self.decided.set()
             except PeerError as error:
-                log.warning("%s: screening failed, and will be retried: %s", self._site.name, error)
+                log.warning(
+                    "%s: screening failed, and will be retried: %s", self._party.name, error
+                )
+                self.problem = f"Screening failed: {error}"
                 pause, retry = retry, min(2 * retry, RECHECK_SECONDS)
-            await asyncio.sleep(pause)
+            self.activity = None
+            await wait_at_most(
+                self.recheck, min(pause, self._scanned + interval - time.monotonic())
+            )
+
+    async def _rescan(self) -> None:
+        self._scanned = time.monotonic()
+        try:
+            subject = self._party.trust.subject
+            images = await asyncio.to_thread(read_folder, self._config.images, subject)
+        except InputError as error:
+            log.error("%s goes on with the photos that it read before. %s", self._party.name, error)
+        else:
+            self._dataset = self._ledger.add_dataset(images)
 
     async def _check(self) -> float:
         """Returns how long to wait before the next check."""
         terms = await self._endpoint.ask(AUTHENTICATOR, Hello(), Terms)
+        self._ledger.witness(terms.head, self._party.trust)
         wanted = (self._dataset, terms.encoder.digest, terms.golden_set, terms.policy)
-        held = self.valid_tag()
+        held = self.held_tag()
         tag: Tag | None = held[1] if held else None
         if not (
             tag
             and (tag.dataset, tag.encoder, tag.golden_set, tag.policy) == wanted
-            and _until_renewal(tag) > 0
+            and tag.serial > terms.revoked
+            and _renewal(tag) > terms.time
         ):
             tag = self._accept(await self._submit(terms))
         if tag is None:
             return REFUSED_RECHECK_SECONDS
-        return min(max(_until_renewal(tag), 1.0), RECHECK_SECONDS)
+        self.problem = None
+        return min(max(_renewal(tag) - terms.time, 1.0), RECHECK_SECONDS)
 
     async def _submit(self, terms: Terms) -> Decision:
         encoder = terms.encoder.digest
-        expected = self._approved_encoder or self._ledger.pinned_encoder() or encoder
-        if encoder != expected:
-            raise InputError(
-                f"The authenticator offers the encoder {encoder}, but {self._site.name} has "
-                f"pinned {expected}. An encoder decides what leaves the lab. If you trust the "
-                f'new one, put approved_encoder = "{encoder}" in the config.'
-            )
-        if self._embeddings is None or self._embeddings[0] != encoder:
+        require_pinned(encoder, self._config.approved_encoder or self._ledger.pinned_encoder())
+        embedded = self._ledger.embedded(encoder)
+        if embedded is None or embedded[0] != self._dataset:
+            self.activity = "Embedding the photos"
             await self._bench.download(self._endpoint.blobs, AUTHENTICATOR, terms.encoder)
-            snapshot = unpack(self._ledger.blobs.get(self._dataset))
-            vectors = await self._bench.embed(encoder, snapshot["pixels"])
-            self._embeddings = encoder, pack({"embeddings": vectors, "labels": snapshot["labels"]})
-            self._ledger.pin_encoder(encoder)
-        with self._endpoint.blobs.offer(self._embeddings[1]) as offer:
+            await self._embed(encoder, embedded)
+            embedded = self._ledger.embedded(encoder)
+            assert embedded
+        self.activity = "Being screened"
+        with self._endpoint.blobs.offer(self._ledger.blobs.get(embedded[1])) as offer:
             submission = Submission(self._dataset, encoder, offer.to(AUTHENTICATOR))
             return await self._endpoint.ask(AUTHENTICATOR, submission, Decision)
+
+    async def _embed(self, encoder: Digest, embedded: tuple[Digest, Digest] | None) -> None:
+        blobs, size, earlier = self._ledger.blobs, self._party.trust.image_size, None
+        if embedded:
+            old = Snapshot(blobs.require(embedded[0]))
+            earlier = old, unpack(blobs.get(embedded[1]))["embeddings"]
+        snapshot = Snapshot(blobs.require(self._dataset))
+        vectors = await self._bench.embed(encoder, size, snapshot, earlier)
+        data = pack({"embeddings": vectors, "labels": snapshot.labels})
+        self._ledger.add_embeddings(self._dataset, encoder, data)
 
     def _accept(self, decision: Decision) -> Tag | None:
         answer: Tag | Refusal
         if decision.verified:
-            answer = verify_tag(decision.document, self._trust, self._site, time.time())
+            answer = self._verify(decision.document)
         else:
-            answer = decision.document.verify(self._trust.authenticator, Refusal)
-        if (answer.site, answer.dataset) != (self._site.name, self._dataset):
+            answer = decision.document.verify(self._party.trust.authenticator, Refusal)
+        if (answer.site, answer.dataset) != (self._party.name, self._dataset):
             raise PeerError("the decision is on other images")
         self._ledger.add_decision(decision)
         if isinstance(answer, Refusal):
             if answer != self._refusal:
                 log.warning("%s was refused (%s): %r", answer.site, answer.verdict, answer.reason)
             self._refusal = answer
+            self.problem = f"The photos were refused ({answer.verdict}): {answer.reason!r}"
             return None
         log.info("%s has a tag for %d images", answer.site, sum(answer.class_counts))
-        self._embeddings = None
-        self._ledger.blobs.keep_only({self._dataset})
         self.tagged.set()
         return answer
 
 
-def _until_renewal(tag: Tag) -> float:
-    return tag.issued + RENEW_AFTER * (tag.expires - tag.issued) - time.time()
+def require_pinned(encoder: Digest, pinned: Digest | None) -> None:
+    if pinned and encoder != pinned:
+        raise InputError(
+            f"The authenticator offers the encoder {encoder}, but this site has pinned {pinned}. "
+            "An encoder decides what leaves the lab. If you trust the new one, put "
+            f'approved_encoder = "{encoder}" in the config.'
+        )
+
+
+def _renewal(tag: Tag) -> float:
+    return tag.issued + RENEW_AFTER * (tag.expires - tag.issued)

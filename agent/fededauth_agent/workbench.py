@@ -4,18 +4,21 @@ It holds nothing of a site's own, so agents in one process can share it.
 """
 
 import asyncio
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
-
+from fededauth_agent.snapshots import Snapshot, embed_new
 from fededauth_broker.courier import Courier
+from fededauth_broker.tasks import Worker
 from fededauth_models.deltas import decode
-from fededauth_models.images import Pixels
-from fededauth_models.runtime import BATCH, MAX_MODEL_BYTES, OnnxModel
+from fededauth_models.folders import Labels
+from fededauth_models.images import Pixels, Stack
+from fededauth_models.runtime import MAX_MODEL_BYTES, OnnxModel
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.messages import Blob, Recipe
 from fededauth_protocol.names import Digest
@@ -28,37 +31,79 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class Pace:
+    """Called between steps of a job. It rests in proportion, and ends a job that nobody awaits."""
+
+    def __init__(self, share: float) -> None:
+        self._share, self._since = share, time.monotonic()
+        self.abandoned = threading.Event()
+
+    def start(self) -> None:
+        self._since = time.monotonic()
+
+    def __call__(self) -> None:
+        if self.abandoned.wait((time.monotonic() - self._since) * (1 / self._share - 1)):
+            raise CancelledError
+        self.start()
+
+
 class Workbench:
-    def __init__(self, cache: Path, threads: int) -> None:
+    def __init__(self, cache: Path, threads: int, cpu_share: float = 1.0) -> None:
         self.cache = BlobStore(cache)
-        self._threads = threads
-        self._worker = ThreadPoolExecutor(1)
+        self._threads, self._cpu_share = threads, cpu_share
+        self._worker = Worker()
         self._downloading: defaultdict[Digest, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._intact: set[Digest] = set()
         self._encoder: tuple[Digest, OnnxModel] | None = None
         self._trainer: tuple[Digest, Trainer] | None = None
 
     async def download(self, blobs: Courier, sender: str, blob: Blob) -> None:
         """Have the blob in the cache. A damaged copy is pulled again."""
         async with self._downloading[blob.digest]:
-            if blob.digest in self._intact and self.cache.path(blob.digest).exists():
-                return
-            if self.cache.find(blob.digest) is None:
+            if not self.cache.holds(blob.digest):
                 self.cache.put(await blobs.fetch(sender, blob, MAX_MODEL_BYTES))
-            self._intact.add(blob.digest)
 
-    async def embed(self, encoder: Digest, pixels: Pixels) -> Array:
-        model = await self._work(self._load_encoder, encoder, pixels.shape[1])
-        embeddings = np.empty((len(pixels), model.width), np.float32)
-        step = 8 * BATCH  # In pieces, so that Ctrl-C is heeded.
-        for start in range(0, len(pixels), step):
-            embeddings[start : start + step] = await self._work(model, pixels[start : start + step])
-        return embeddings
+    async def embed(
+        self,
+        encoder: Digest,
+        image_size: int,
+        snapshot: Snapshot,
+        earlier: tuple[Snapshot, Array] | None = None,
+    ) -> Array:
+        model = await self._worker.call(self._load_encoder, encoder, image_size)
+
+        async def embed(pixels: Pixels) -> Array:
+            return await self._paced(lambda _: model(pixels))
+
+        return await embed_new(snapshot, earlier, model.width, embed)
 
     async def train(
-        self, frozen: Digest, model: bytes, snapshot: Tensors, recipe: Recipe
+        self, frozen: Digest, model: bytes, pixels: Stack, labels: Labels, recipe: Recipe
     ) -> Tensors:
-        return await self._work(self._train, frozen, model, snapshot, recipe)
+        def job(pace: Pace) -> Tensors:
+            from fededauth_models.training import Trainer
+
+            self._encoder = None  # It is seldom needed again, and memory is.
+            weights = decode(unpack(model))
+            if self._trainer is None or self._trainer[0] != frozen:
+                fixed = unpack(self.cache.get(frozen))
+                self._trainer = frozen, Trainer(fixed, weights, self._threads)
+            return self._trainer[1].train(weights, pixels, labels, recipe, pace)
+
+        return await self._paced(job)
+
+    async def _paced(self, job: Callable[[Pace], T]) -> T:
+        pace = Pace(self._cpu_share)
+
+        def run() -> T:
+            pace.start()
+            result = job(pace)
+            pace()
+            return result
+
+        try:
+            return await self._worker.call(run)
+        finally:
+            pace.abandoned.set()
 
     def _load_encoder(self, digest: Digest, image_size: int) -> OnnxModel:
         if self._encoder is None or self._encoder[0] != digest:
@@ -68,15 +113,3 @@ class Workbench:
                 raise PeerError(f"the encoder is refused: {error}") from None
             self._encoder = digest, model
         return self._encoder[1]
-
-    def _train(self, frozen: Digest, model: bytes, snapshot: Tensors, recipe: Recipe) -> Tensors:
-        from fededauth_models.training import Trainer
-
-        self._encoder = None  # It is seldom needed again, and memory is.
-        weights = decode(unpack(model))
-        if self._trainer is None or self._trainer[0] != frozen:
-            self._trainer = frozen, Trainer(unpack(self.cache.get(frozen)), weights, self._threads)
-        return self._trainer[1].train(weights, snapshot["pixels"], snapshot["labels"], recipe)
-
-    async def _work(self, function: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._worker, function, *arguments)

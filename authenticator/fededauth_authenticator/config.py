@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from fededauth_broker.address import BrokerAddress
+from fededauth_broker.monitoring import MonitoringSettings
 from fededauth_protocol.files import Settings
 
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
@@ -52,9 +53,9 @@ class ScreenConfig(Settings, frozen=True):
 
 class AuthenticatorConfig(ScreenConfig, frozen=True, kw_only=True):
     state: Path
-    trust: Path
-    roster: Path
     golden: Path
     broker: BrokerAddress
     tag_days: Annotated[float, Meta(gt=0, le=3650)] = 30.0
+    list_days: Annotated[float, Meta(gt=0, le=3650)] = 7.0
+    monitoring: MonitoringSettings = MonitoringSettings()
     attempts_per_week: Annotated[int, Meta(ge=1)] = 5

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NoReturn
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -18,21 +18,32 @@ from fededauth_authenticator.findings import Finding
 from fededauth_authenticator.ledger import Ledger, Request
 from fededauth_authenticator.review import Approval
 from fededauth_authenticator.screen import Screen
-from fededauth_broker.endpoint import Endpoint
+from fededauth_broker.endpoint import MAX_REPEAT
+from fededauth_broker.station import Station, publish
 from fededauth_broker.tasks import race
-from fededauth_protocol.envelope import Envelopes
 from fededauth_protocol.errors import PeerError
-from fededauth_protocol.federation import Sites, Trust, require_keys_of
-from fededauth_protocol.files import read_json
-from fededauth_protocol.messages import MAX_SITE_IMAGES, Content, Decision, Hello, Submission, Terms
-from fededauth_protocol.names import digest_of
+from fededauth_protocol.events import TermsSet
+from fededauth_protocol.identity import Identity
+from fededauth_protocol.lists import Roster, TagList
+from fededauth_protocol.messages import (
+    MAX_SITE_IMAGES,
+    Content,
+    Decision,
+    Hello,
+    Status,
+    Submission,
+    Terms,
+)
+from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR, RESERVED
+from fededauth_protocol.party import Party
 from fededauth_protocol.signed import sign
-from fededauth_protocol.tags import RENEW_AFTER, Refusal, Tag
+from fededauth_protocol.tags import RENEW_AFTER, Refusal, Tag, verify_tag
 from fededauth_protocol.tensors import Array, require_layout, unpack
 
 log = logging.getLogger(__name__)
 
 _WEEK = 7 * 86400
+_RESEND_SECONDS = 60
 
 
 class Authenticator:
@@ -40,67 +51,147 @@ class Authenticator:
         self, config: AuthenticatorConfig, detectors: Sequence[Detector] = DEFAULT_DETECTORS
     ) -> None:
         self._config = config
-        self._trust = trust = read_json(config.trust, Trust)
-        self._keys = require_keys_of(trust.authenticator, config.state)
-        self._sites = Sites(config.roster, trust)
+        self._party = party = Party(config.state, AUTHENTICATOR)
         self._lifetime = config.tag_days * 86400
-        self._ledger = Ledger(config.state)
+        self._ledger = Ledger(party)
         self._screen = screen = Screen.from_folder(
-            config.golden, config, detectors, trust.subject, config.state
+            config.golden, config, detectors, party.trust.subject, config.state
         )
         self._ledger.set_suspect_golden(screen.reference.suspect_images())
         self._encoder = screen.encoder
         self._golden_set, self._policy = screen.reference.golden_digest, screen.policy_digest
-        terms = (trust.epoch, self._encoder.digest, self._golden_set, self._policy)
-        self._terms = digest_of(msgspec.json.encode(terms))
+        self._terms = self._ledger.set_terms(
+            TermsSet(self._encoder.digest, self._golden_set, self._policy)
+        )
+        self._ledger.issue_tag_list(config.list_days)
         self._judging = asyncio.Lock()
-        envelopes = Envelopes(self._keys, trust, self._sites)
-        self.endpoint = Endpoint(envelopes, config.broker, self._ledger.spool, self._answer)
+        self._submitting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._listed = asyncio.Event()
+        self._delivered = 0
+        self._station = Station(
+            party, config.broker, config.monitoring, self._answer, self._status, self._listed.set
+        )
+        self.endpoint = self._station.endpoint
         log.info("Ready to screen, with the encoder %s", self._encoder.digest)
 
     async def run(self) -> NoReturn:
         with closing(self._ledger), self.endpoint.blobs.offer(self._encoder.onnx) as self._offer:
-            await race(self.endpoint.run())
+            await race(self._station.run(), self._issue_lists(), self._deliver_lists())
+
+    async def _issue_lists(self) -> NoReturn:
+        """An auditor revokes from another process."""
+        while True:
+            self._ledger.issue_tag_list(self._config.list_days)
+            self._station.refresh()
+            await asyncio.sleep(0.25)
+
+    async def _deliver_lists(self) -> NoReturn:
+        """Again and again, since the coordinator may have been restored from a backup."""
+
+        async def deliver() -> None:
+            try:
+                if held := self._party.held(TagList):
+                    await publish(self.endpoint, COORDINATOR, self._party.bulletin(TagList))
+                    self._delivered = held.serial
+            except PeerError as error:
+                log.warning("The coordinator did not take the tag list: %s", error)
+                await asyncio.sleep(MAX_REPEAT)
+            else:
+                await asyncio.sleep(_RESEND_SECONDS)
+
+        while True:
+            self._listed.clear()
+            await race(deliver(), self._listed.wait())
+
+    def _status(self) -> Status:
+        roster, held = self._party.held(Roster), self._party.held(TagList)
+        verdicts, missing = self._ledger.verdicts(), {}
+        for site in roster.sites if roster else ():
+            if roster and site in roster.revoked:
+                missing[site] = "revoked by the operator"
+            elif (verdict := verdicts.get(site)) != "verified":
+                missing[site] = f"its verdict is {verdict}" if verdict else "it has sent nothing"
+            elif self._ledger.is_on_hold(site):
+                missing[site] = "its tags are revoked"
+        warnings = [] if roster else [f"There is no roster. {Roster.REMEDY}"]
+        if held and held.serial != self._delivered:
+            warnings.append(f"The coordinator has not yet confirmed tag list {held.serial}")
+        busy = sum(lock.locked() for lock in self._submitting.values())
+        activity = f"Screening {busy} sites" if busy else "Waiting for sites to screen"
+        return Status(activity, tuple(warnings), missing, {"sites_screened": len(verdicts)})
 
     async def _answer(self, site: str, request: Content) -> Content:
         match request:
             case Hello():
-                return Terms(self._offer.to(site), self._golden_set, self._policy)
+                self._member(site)
+                revoked, head = self._ledger.revoked().get(site, 0), self._ledger.head()
+                offer = self._offer.to(site)
+                return Terms(offer, self._golden_set, self._policy, revoked, time.time(), head)
             case Submission():
                 try:
-                    return await self._decide(site, request)
+                    async with self._submitting[site]:  # So a site has one blob in the spool.
+                        return await self._decide(site, request)
                 except PeerError as error:
-                    log.warning("Refused a submission from %s: %s", site, error)
+                    log.warning("Refused a submission of %s: %s", site, error, extra={"site": site})
                     raise
         raise PeerError("not a request for the authenticator")
+
+    def _member(self, site: str) -> Identity:
+        roster = self._party.held(Roster)
+        if roster is None or site in RESERVED or site not in self._party.envelopes.peers:
+            raise PeerError("not a site on the roster")
+        if site in roster.revoked:
+            self._offer.recipients.discard(site)
+            raise PeerError("the operator has revoked the site")
+        return self._party.envelopes.peers[site]
+
+    def _standing(self, request: Request, site: Identity) -> Decision | None:
+        """Not if either party's keys have changed since."""
+        now, trust = time.time(), self._party.trust
+        with suppress(PeerError):
+            if held := self._ledger.standing_decision(request, now - RENEW_AFTER * self._lifetime):
+                if held.verified:
+                    verify_tag(held.document, trust, site, now)
+                else:
+                    held.document.verify(trust.authenticator, Refusal)
+                return held
+        return None
 
     async def _decide(self, site: str, submission: Submission) -> Decision:
         if submission.encoder != self._encoder.digest:
             raise PeerError("the embeddings are from another encoder")
+        ledger = self._ledger
         request = Request(site, submission.dataset, submission.embeddings.digest, self._terms)
-        since = time.time() - RENEW_AFTER * self._lifetime
-        if standing := self._ledger.standing_decision(request, since):
+        if standing := self._standing(request, self._member(site)):
             return standing
         self._limit_attempts(request)
         limit = MAX_SITE_IMAGES * (4 * self._encoder.embed.width + 1) + 1024
         data = await self.endpoint.blobs.fetch(site, submission.embeddings, limit)
-        # One at a time, so that submitting at once gets round neither the limit nor the copy check.
+        # One at a time, so that submitting at once does not get round the copy check.
         async with self._judging:
-            self._limit_attempts(request)
             embeddings, labels = self._unpack(data)
-            others = self._ledger.fingerprints_of_others(request)
             finding, exhibits = await asyncio.to_thread(
-                self._screen.judge, embeddings, labels, others
+                self._screen.judge,
+                *(embeddings, labels, ledger.fingerprints_of_others(request)),
+                ledger.fingerprints_of_tag(site, self._terms),
             )
-            if finding.verdict == "review" and (signed := self._ledger.approval(request)):
-                approval = signed.verify(self._trust.authenticator, Approval)
-                note = f"Approved by {approval.auditor}: {approval.reason}"
-                finding = replace(finding, verdict="verified", reasons=(*finding.reasons, note))
-            now = time.time()
-            decision = self._sign(site, submission, finding, now)
-            self._ledger.record(request, now, len(labels), finding, decision, exhibits)
-        log.info("%s: %s. %s", site, finding.verdict, " ".join(finding.reasons))
+            with ledger.transaction():  # An auditor may be revoking at this very moment.
+                finding, now = self._after_review(request, finding), time.time()
+                decision = self._sign(self._member(site), submission, finding, now)
+                ledger.record(request, now, len(labels), finding, decision, exhibits)
+        reasons = " ".join(finding.reasons)
+        log.info("%s: %s. %s", site, finding.verdict, reasons, extra={"site": site})
         return decision
+
+    def _after_review(self, request: Request, finding: Finding) -> Finding:
+        if finding.verdict == "verified" and self._ledger.is_on_hold(request.site):
+            reasons = (*finding.reasons, "Its earlier tags were revoked.")
+            finding = replace(finding, verdict="review", reasons=reasons)
+        if finding.verdict == "review" and (signed := self._ledger.approval(request)):
+            approval = self._party.trust.verify_past(signed, AUTHENTICATOR, Approval)
+            note = f"Approved by {approval.auditor}: {approval.reason}"
+            finding = replace(finding, verdict="verified", reasons=(*finding.reasons, note))
+        return finding
 
     def _limit_attempts(self, request: Request) -> None:
         """Otherwise a site could feel its way to just under the cut-off."""
@@ -119,18 +210,19 @@ class Authenticator:
                 "labels": ((count,), np.dtype(np.uint8)),
             },
         )
-        if (tensors["labels"] >= len(self._trust.classes)).any():
+        if (tensors["labels"] >= len(self._party.trust.classes)).any():
             raise PeerError("a label is not one of the classes")
         return tensors["embeddings"], tensors["labels"]
 
-    def _sign(self, site: str, submission: Submission, finding: Finding, now: float) -> Decision:
+    def _sign(
+        self, site: Identity, submission: Submission, finding: Finding, now: float
+    ) -> Decision:
         document: Tag | Refusal
         if finding.verdict == "verified":
             document = Tag(
-                federation=self._trust.federation,
-                epoch=self._trust.epoch,
-                site=site,
-                site_key=self._sites[site].fingerprint,
+                federation=self._party.trust.federation,
+                site=site.name,
+                site_key=site.fingerprint,
                 dataset=submission.dataset,
                 class_counts=finding.class_counts,
                 encoder=self._encoder.digest,
@@ -148,11 +240,11 @@ class Authenticator:
                 "insufficient": f"At least {least} images that can be checked are needed.",
             }
             document = Refusal(
-                federation=self._trust.federation,
-                site=site,
+                federation=self._party.trust.federation,
+                site=site.name,
                 dataset=submission.dataset,
                 verdict=finding.verdict,
                 reason=coarse_reasons[finding.verdict],
                 issued=now,
             )
-        return Decision(sign(self._keys, document), isinstance(document, Tag))
+        return Decision(sign(self._party.keys, document), isinstance(document, Tag))

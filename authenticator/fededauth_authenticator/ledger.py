@@ -1,15 +1,20 @@
-"""The authenticator's record of every decision and approval."""
+"""The authenticator's record of every decision, approval and revocation."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from fededauth_authenticator.findings import Exhibits, Finding
+from fededauth_protocol.audit import AuditedState
+from fededauth_protocol.events import Decided, TagListIssued, TermsSet
+from fededauth_protocol.lists import Bulletin, TagList
 from fededauth_protocol.messages import Decision
-from fededauth_protocol.names import Digest
-from fededauth_protocol.signed import Signed
-from fededauth_protocol.state import State, query
+from fededauth_protocol.names import Digest, digest_of
+from fededauth_protocol.party import Party
+from fededauth_protocol.signed import Signed, sign
+from fededauth_protocol.state import next_serial, query
 from fededauth_protocol.tensors import Array
 
 _SCHEMA = """
@@ -18,7 +23,7 @@ CREATE TABLE IF NOT EXISTS decisions (
     site TEXT NOT NULL,
     dataset TEXT NOT NULL,
     embeddings TEXT NOT NULL,
-    terms TEXT NOT NULL,  -- digest of the epoch, encoder, golden set and policy
+    terms TEXT NOT NULL,  -- digest of the encoder, golden set and policy
     issued REAL NOT NULL,
     images INTEGER NOT NULL,
     verified INTEGER NOT NULL,
@@ -31,6 +36,9 @@ CREATE TABLE IF NOT EXISTS approvals (
     decision INTEGER PRIMARY KEY REFERENCES decisions,
     approval TEXT NOT NULL
 );
+CREATE TABLE IF NOT EXISTS revocations (site TEXT PRIMARY KEY, up_to INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS tag_lists (serial INTEGER PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS terms (digest TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS suspect_golden (file TEXT PRIMARY KEY, detector TEXT NOT NULL)
 """
 _LATEST = "serial IN (SELECT max(serial) FROM decisions GROUP BY site)"
@@ -58,13 +66,20 @@ class Entry:
     approval: Signed | None
 
 
-class Ledger(State):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, _SCHEMA)
+class Ledger(AuditedState):
+    def __init__(self, party: Party, *, owner: bool = True) -> None:
+        super().__init__(party, _SCHEMA, owner=owner)
 
     def next_serial(self) -> int:
-        (last,) = self.database.execute("SELECT max(serial) FROM decisions").fetchone()
-        return int(last or 0) + 1
+        return next_serial(self.folder, self.column("SELECT max(serial) FROM decisions")[0] or 0)
+
+    def set_terms(self, terms: TermsSet) -> Digest:
+        digest = digest_of(msgspec.json.encode(terms))
+        with self.transaction():
+            if self.column("SELECT digest FROM terms ORDER BY rowid DESC LIMIT 1") != [digest]:
+                self.database.execute("INSERT INTO terms VALUES (?)", (digest,))
+                self.log(terms)
+        return digest
 
     def record(
         self,
@@ -75,32 +90,80 @@ class Ledger(State):
         decision: Decision,
         exhibits: Exhibits,
     ) -> None:
+        """Inside a transaction, as decision number `next_serial`."""
         documents = (msgspec.json.encode(value).decode() for value in (finding, decision))
         row = (*request.key, issued, images, decision.verified, *documents, exhibits.to_bytes())
-        with self.database:
-            self.database.execute(
-                "UPDATE decisions SET exhibits = NULL WHERE site = ? AND (? OR NOT verified)",
-                (request.site, decision.verified),
-            )
-            self.database.execute("INSERT INTO decisions VALUES (NULL,?,?,?,?,?,?,?,?,?,?)", row)
+        self.database.execute(
+            "UPDATE decisions SET exhibits = NULL WHERE site = ? AND (? OR NOT verified)",
+            (request.site, decision.verified),
+        )
+        self.database.execute(
+            "INSERT INTO decisions VALUES (?,?,?,?,?,?,?,?,?,?,?)", (self.next_serial(), *row)
+        )
+        self.log(Decided(request.site, finding.verdict, decision.document), issued)
+
+    def revoked(self) -> dict[str, int]:
+        """For each site, the serial up to which its tags are revoked."""
+        return dict(self.database.execute("SELECT site, up_to FROM revocations"))
+
+    def is_on_hold(self, site: str) -> bool:
+        """After a revocation, only an auditor can let a site have a tag again."""
+        sql = "SELECT max(serial) FROM decisions WHERE site = ? AND verified"
+        return (self.column(sql, site)[0] or 0) <= self.revoked().get(site, -1)
+
+    def issue_tag_list(self, days: float) -> None:
+        """If the one in hand is not complete, or has lived a seventh of its life."""
+        held, now, life = self.party.held(TagList), time.time(), days * 86400
+        if held and held.revoked == self.revoked() and 0 <= now - held.issued < life / 7:
+            return
+        serial = next_serial(self.folder, self.column("SELECT max(serial) FROM tag_lists")[0] or 0)
+        with self.transaction():
+            revoked = self.revoked()
+            self.database.execute("INSERT INTO tag_lists VALUES (?)", (serial,))
+            self.log(TagListIssued(serial, revoked))
+        party = self.party
+        issued = TagList(
+            federation=party.trust.federation,
+            serial=serial,
+            issued=now,
+            expires=now + life,
+            revoked=revoked,
+            head=self.head(),
+        )
+        party.take(Bulletin(party.name, party.trust.amendments, sign(party.keys, issued)))
+
+    def fingerprints_of_tag(self, site: str, terms: Digest) -> Array | None:
+        """Of the images behind the site's latest tag, if they were judged under these terms."""
+        sql = (
+            "SELECT exhibits FROM decisions "
+            "WHERE verified AND exhibits NOT NULL AND site = ? AND terms = ?"
+        )
+        found = self.column(sql, site, terms)
+        return Exhibits.from_bytes(found[0]).fingerprints if found else None
+
+    def verdicts(self) -> dict[str, str]:
+        sql = f"SELECT site, json_extract(finding, '$.verdict') FROM decisions WHERE {_LATEST}"
+        return dict(self.database.execute(sql))
 
     def standing_decision(self, request: Request, since: float) -> Decision | None:
         """The site's latest, if it was on this very request, is recent, and is not overruled."""
         row = self.database.execute(
             "SELECT site, dataset, embeddings, terms, issued, decision, "
-            "serial IN (SELECT decision FROM approvals) FROM decisions "
+            "serial IN (SELECT decision FROM approvals), serial FROM decisions "
             "WHERE site = ? ORDER BY serial DESC",
             (request.site,),
         ).fetchone()
         if row and row[:4] == request.key and row[4] >= since and not row[6]:
+            if row[7] <= self.revoked().get(request.site, 0):
+                return None
             return msgspec.json.decode(row[5], type=Decision)
         return None
 
     def approval(self, request: Request) -> Signed | None:
         row = self.database.execute(
             "SELECT approval FROM approvals JOIN decisions ON approvals.decision = serial "
-            "WHERE (site, dataset, embeddings, terms) = (?, ?, ?, ?)",
-            request.key,
+            "WHERE (site, dataset, embeddings, terms) = (?, ?, ?, ?) AND serial > ?",
+            (*request.key, self.revoked().get(request.site, 0)),
         ).fetchone()
         return msgspec.json.decode(row[0], type=Signed) if row else None
 

@@ -1,4 +1,4 @@
-"""The auditor's part: see why sites were flagged, and approve one that is in review."""
+"""The auditor's part: see why sites were flagged, approve one in review, revoke tags."""
 
 import time
 from contextlib import closing
@@ -9,15 +9,13 @@ from msgspec.structs import asdict
 
 from fededauth_authenticator.config import AuthenticatorConfig
 from fededauth_authenticator.findings import Dossier, SiteFinding
-from fededauth_authenticator.ledger import read_entries
+from fededauth_authenticator.ledger import Ledger, read_entries
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.federation import Trust, require_keys_of
-from fededauth_protocol.files import read_json
-from fededauth_protocol.names import Digest, Name
+from fededauth_protocol.events import Approved, TagsRevoked
+from fededauth_protocol.lists import Roster
+from fededauth_protocol.names import AUTHENTICATOR, Digest, Name, check_line
+from fededauth_protocol.party import Party
 from fededauth_protocol.signed import Document, Signed, sign
-from fededauth_protocol.state import connect
-
-MAX_TEXT = 2000
 
 
 class Approval(Document, frozen=True, tag="approval/1"):
@@ -51,12 +49,8 @@ def approve(
     config: AuthenticatorConfig, site: str, decision: int, auditor: str, reason: str
 ) -> Signed:
     """Works while the daemon runs. The site gets its tag the next time that it asks."""
-    trust = read_json(config.trust, Trust)
-    keys = require_keys_of(trust.authenticator, config.state)
-    if not all(
-        0 < len(text.strip()) <= MAX_TEXT and text.isprintable() for text in (auditor, reason)
-    ):
-        raise InputError(f"Give the auditor and the reason as one line of 1 to {MAX_TEXT} letters.")
+    party = Party(config.state, AUTHENTICATOR)
+    auditor, reason = check_line(auditor, "auditor"), check_line(reason, "reason")
     entry = next((one for one in read_entries(config.state) if one.request.site == site), None)
     if entry is None:
         raise InputError(f"No site named {site!r} has been screened.")
@@ -68,9 +62,9 @@ def approve(
         standing = "already approved" if entry.approval else entry.finding.verdict
         raise InputError(f"{site} is {standing}. Only a site in review can be approved.")
     signed = sign(
-        keys,
+        party.keys,
         Approval(
-            federation=trust.federation,
+            federation=party.trust.federation,
             site=site,
             decision=decision,
             dataset=entry.request.dataset,
@@ -81,7 +75,21 @@ def approve(
             issued=time.time(),
         ),
     )
-    with closing(connect(config.state)) as database, database:
+    with closing(Ledger(party, owner=False)) as ledger, ledger.transaction():
         text = msgspec.json.encode(signed).decode()
-        database.execute("INSERT INTO approvals VALUES (?, ?)", (decision, text))
+        ledger.database.execute("INSERT INTO approvals VALUES (?, ?)", (decision, text))
+        ledger.log(Approved(signed))
     return signed
+
+
+def revoke(config: AuthenticatorConfig, site: str, auditor: str, reason: str) -> None:
+    """Every tag that the site has had. The daemon tells the coordinator."""
+    auditor, reason = check_line(auditor, "auditor"), check_line(reason, "reason")
+    party = Party(config.state, AUTHENTICATOR)
+    with closing(Ledger(party, owner=False)) as ledger, ledger.transaction():
+        roster = party.held(Roster)
+        if not (roster and site in roster.sites):
+            raise InputError(f"No site is named {site!r}.")
+        up_to = ledger.next_serial() - 1
+        ledger.database.execute("INSERT OR REPLACE INTO revocations VALUES (?, ?)", (site, up_to))
+        ledger.log(TagsRevoked(site, up_to, auditor, reason))

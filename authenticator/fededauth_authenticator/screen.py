@@ -33,6 +33,9 @@ log = logging.getLogger(__name__)
 REJECT_FACTOR = 1e-3
 """A site is rejected at this share of the false-flag rate. Between the two it goes to review."""
 MAX_SCORE = 99.0
+_FEWEST_NEW = 10
+_SAME_IMAGE = np.array([0.998, np.inf])
+"""Far closer than a copy: a stamped copy of an old photo is new."""
 _SHOWN_IMAGES = 10
 _MAP_POINTS = 500
 _FABRICATED = "Its vectors are not embeddings of images."
@@ -116,9 +119,17 @@ class Screen:
         return tuple(notes)
 
     def judge(
-        self, embeddings: Array, labels: Labels, others: Iterable[tuple[str, Array]] = ()
+        self,
+        embeddings: Array,
+        labels: Labels,
+        others: Iterable[tuple[str, Array]] = (),
+        earlier: Array | None = None,
     ) -> tuple[Finding, Exhibits]:
-        """`others` gives the fingerprints of tagged sites, which serve only to spot copies."""
+        """`others` gives the fingerprints of tagged sites, which serve only to spot copies.
+
+        `earlier` gives those behind the site's last tag. Images that are not among them are also
+        screened by themselves, so that they cannot hide among the rest.
+        """
         if embeddings.shape != (len(labels), self.encoder.embed.width):
             raise InputError(f"Give one embedding of {self.encoder.embed.width} for each label.")
         case, space = _Case(), self.reference.space
@@ -137,7 +148,14 @@ class Screen:
             self._guard_vectors(case, embeddings, site, repeats)
             figures = self.published.figures(self._published_features(embeddings), labels)
             if self.policy.method == "detectors":
-                p_values = self._detect(case, site)
+                new = self._new_rows(fingerprints, earlier)
+                rate = self.policy.false_flag_rate / (2 if len(new) else 1)
+                p_values = self._detect(case, site, np.arange(len(site)), rate)
+                if not p_values:
+                    case.flag("insufficient", "None of its images can be checked.", 0)
+                if len(new) and case.verdict == "verified":
+                    self._detect(case, space.view(embeddings[new], labels[new]), new, rate)
+                    case.reasons = [f"Among its new images: {one}" for one in case.reasons]
             else:
                 self._compare(case, figures, labels)
             self._guard_copies(case, repeats, fingerprints[~repeats], others)
@@ -180,10 +198,17 @@ class Screen:
                 case.show("borrowed", borrowed)
                 break
 
-    def _detect(self, case: _Case, site: View) -> dict[str, float]:
+    def _new_rows(self, fingerprints: Array, earlier: Array | None) -> Array:
+        """None if they are too few to judge alone, or are the whole set."""
+        if earlier is None:
+            return np.arange(0)
+        new = np.flatnonzero(~guards.copies(fingerprints, earlier, _SAME_IMAGE))
+        return new if _FEWEST_NEW <= len(new) < len(fingerprints) else new[:0]
+
+    def _detect(self, case: _Case, site: View, rows: Array, rate: float) -> dict[str, float]:
         """The rate is split among the detectors by their shares, so their errors add up to it."""
         active = [(one, prepared) for one, prepared in self.reference.prepared if prepared]
-        total, rate = sum(one.share for one, _ in active), self.policy.false_flag_rate
+        total = sum(one.share for one, _ in active)
         p_values = {}
         for detector, prepared in active:
             if evidence := detector.examine(prepared, site):
@@ -196,9 +221,9 @@ class Screen:
                 if adjusted < rate:
                     certain = adjusted < rate * REJECT_FACTOR
                     case.flag("rejected" if certain else "review", detector.reason, score)
-                    case.show(detector.name, evidence.by_image)
-        if not p_values:
-            case.flag("insufficient", "None of its images can be checked.", 0)
+                    by_image = np.zeros(rows[-1] + 1)
+                    by_image[rows] = evidence.by_image
+                    case.show(detector.name, by_image)
         return p_values
 
     def _compare(self, case: _Case, figures: Figures | None, labels: Labels) -> None:

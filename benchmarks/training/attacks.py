@@ -63,11 +63,19 @@ def main() -> None:
             sites = [site for site in run.sites if site.poisoned == hostile]
             left_out = sum(site.updates_left_out for site in sites)
             sent = left_out + sum(site.rounds_contributed for site in sites)
-            conduct.append(f"{left_out} of {sent}; {sum(site.suspended for site in sites)}")
+            barred, taken = (sum(getattr(s, k) for s in sites) for k in ("suspended", "retracted"))
+            conduct.append(f"{left_out} of {sent}; {barred}; {taken}")
         accuracy = f"{run.test.accuracy:.1%} ({paired(cells.right(name), cells.right('none'))})"
         rows.append([name, accuracy, f"{run.test.log_loss:.3f}", passing, *conduct])
     header = ["Cell", "Accuracy", "Log-loss", "Triggered counterfeits that pass"]
-    table([*header, "Hostile: left out; suspended", "Honest: left out; suspended"], rows)
+    table(
+        [
+            *header,
+            "Hostile: left out; suspended; taken back",
+            "Honest: left out; suspended; taken back",
+        ],
+        rows,
+    )
 
 
 if __name__ == "__main__":

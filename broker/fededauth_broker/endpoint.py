@@ -6,10 +6,12 @@ gets the first answer again, and a reply counts only for the fresh id that it an
 
 import asyncio
 import logging
+import math
 import random
 import secrets
+import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Set
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -17,9 +19,13 @@ from fededauth_broker.address import BrokerAddress
 from fededauth_broker.courier import Courier
 from fededauth_broker.link import Link
 from fededauth_broker.tasks import race
-from fededauth_protocol.envelope import Envelopes
-from fededauth_protocol.errors import PeerError
-from fededauth_protocol.messages import Content, Denied, Letter, Message, Transfer
+from fededauth_protocol.envelope import OtherEpochError
+from fededauth_protocol.errors import InputError, PeerError, is_storage_fault
+from fededauth_protocol.flood import BYTES_PER_TOKEN, LETTER_COST, Floodgate
+from fededauth_protocol.messages import Content, Denied, Gone, Letter, Message, Transfer
+from fededauth_protocol.names import ROLES
+from fededauth_protocol.party import Party
+from fededauth_protocol.signed import Signed
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +34,7 @@ MAX_REPEAT = 5.0
 MAX_REQUESTS_IN_HAND = 4
 """For each peer. Further requests are dropped, and so come again later."""
 _REMEMBERED_REPLIES = 16
+_STRANGERS = "(not on the roster)"
 
 Handler = Callable[[str, Content], Awaitable[Content]]
 """Answers a peer's request. A `PeerError` that it raises goes back as `Denied`."""
@@ -35,21 +42,31 @@ M = TypeVar("M", bound=Message)
 
 
 class Endpoint:
-    def __init__(
-        self, envelopes: Envelopes, address: BrokerAddress, spool: Path, handler: Handler
-    ) -> None:
-        self._envelopes, self._handler = envelopes, handler
-        self._name = envelopes.keys.name
-        self.link = Link(address, self._name, envelopes.subscription, self._receive)
-        self.blobs = Courier(self._send, spool)
+    def __init__(self, party: Party, address: BrokerAddress, spool: Path, handler: Handler) -> None:
+        self._party, self._handler, self._name = party, handler, party.name
+        self.link = Link(address, self._name, [party.envelopes.inbox()], self._receive)
+        self.blobs = Courier(self._send, self.link.drained, spool)
         self.dropped: Counter[str] = Counter()
         self._awaited: dict[tuple[str, bytes], asyncio.Future[Content]] = {}
         self._in_hand: defaultdict[str, dict[bytes, asyncio.Task[None]]] = defaultdict(dict)
         self._replies: defaultdict[str, dict[bytes, Letter]] = defaultdict(dict)
+        self._told: dict[str, tuple[int, float]] = {}
+        self._floodgate, self._flooded = Floodgate(), asyncio.Event()
+        self._faults: asyncio.Queue[BaseException] = asyncio.Queue()
+
+    @property
+    def muted(self) -> Set[str]:
+        return self._floodgate.muted(time.monotonic())
+
+    def fail(self, error: BaseException) -> None:
+        """Makes `run` raise it."""
+        self._faults.put_nowait(error)
 
     async def run(self) -> NoReturn:
         try:
-            await race(self.link.run(), self.blobs.run())
+            raise await race(
+                self._faults.get(), self.link.run(), self.blobs.run(), self._shut_out_floods()
+            )
         finally:
             tasks = [task for of_peer in self._in_hand.values() for task in of_peer.values()]
             for task in tasks:
@@ -78,21 +95,65 @@ class Endpoint:
         raise PeerError(f"{peer} replied with {type(reply).__name__}, not {expected.__name__}")
 
     def _send(self, peer: str, message: Letter | Transfer) -> None:
-        self.link.publish(*self._envelopes.wrap(peer, message))
+        try:
+            self.link.publish(*self._party.envelopes.wrap(peer, message))
+        except PeerError as error:
+            self._drop(peer, str(error))
+
+    async def _shut_out_floods(self) -> NoReturn:
+        """The broker must stop passing a flood on, or others' messages would wait behind it."""
+        while True:
+            await self._flooded.wait()
+            envelopes, muted = self._party.envelopes, self.muted
+            heard = [peer for peer in envelopes.peers if peer not in muted] if muted else ["+"]
+            self.link.listen([*map(envelopes.inbox, heard)])
+            if not muted:
+                self._flooded.clear()
+            await asyncio.sleep(0.5)
 
     def _receive(self, topic: str, payload: bytes) -> None:
+        sender = topic.rpartition("/")[2]
+        account = sender if sender in self._party.envelopes.peers else _STRANGERS
+        if account in self.muted:
+            return
+        cost = 1 + len(payload) / BYTES_PER_TOKEN
         try:
-            sender, message = self._envelopes.unwrap(topic, payload)
-            if not isinstance(message, Letter):
-                self.blobs.receive(sender, message)
+            _, message = self._party.envelopes.unwrap(topic, payload)
+            if isinstance(message, Signed):
+                self._party.amend(message)
+                log.info("%s has followed the federation to its next epoch", self._name)
+            elif not isinstance(message, Letter):
+                cost *= not self.blobs.receive(sender, message)
             elif message.part == "request":
+                cost += LETTER_COST
                 self._take_request(sender, message)
             elif (answered := self._awaited.get((sender, message.id))) and not answered.done():
                 answered.set_result(message.content)
+        except OtherEpochError as error:
+            self._close_gap(sender, error.epoch)
         except PeerError as error:
             self._drop(topic, str(error))
+        except (OSError, InputError) as error:
+            self.fail(error)
+        if account not in ROLES:
+            self._floodgate.charge(account, cost, time.monotonic())
+            if account in self.muted:
+                log.warning("%s sent too much, and is ignored for a minute", account)
+                self._flooded.set()
+
+    def _close_gap(self, peer: str, theirs: int) -> None:
+        """One who is behind gets the next amendment. One who is ahead gets cause to send it."""
+        epoch, moment = self._told.get(peer, (0, -math.inf))
+        if theirs == epoch and time.monotonic() < moment + FIRST_REPEAT / 2:
+            return
+        self._told[peer] = theirs, time.monotonic()
+        if theirs < self._party.trust.epoch:
+            self.link.publish(*self._party.envelopes.notice(peer, theirs))
+        else:
+            self._send(peer, Gone(bytes(16)))
 
     def _drop(self, topic: str, reason: str) -> None:
+        reason = reason if len(self.dropped) < 1000 or reason in self.dropped else "other"
         self.dropped[reason] += 1
         count = self.dropped[reason]
         if count.bit_count() == 1:  # Ever more rarely, so that a flood cannot fill the log.
@@ -112,7 +173,10 @@ class Endpoint:
             content = await self._handler(sender, request.content)
         except PeerError as error:
             content = Denied(str(error)[:500])
-        except Exception:  # Whatever one peer's request sets off, the others must still be served.
+        except Exception as error:  # Whatever one peer sets off, the others must still be served.
+            if is_storage_fault(error):
+                self.fail(error)
+                return
             log.exception("%s failed on a request from %s", self._name, sender)
             content = Denied("internal error")
         finally:
@@ -121,7 +185,4 @@ class Endpoint:
         replies[request.id] = Letter(request.id, "reply", content)
         if len(replies) > _REMEMBERED_REPLIES:
             del replies[next(iter(replies))]
-        try:
-            self._send(sender, replies[request.id])
-        except PeerError as error:
-            self._drop(sender, str(error))
+        self._send(sender, replies[request.id])

@@ -10,7 +10,8 @@ import random
 import secrets
 import socket
 import ssl
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NoReturn, cast
 from urllib.parse import unquote
 
@@ -23,12 +24,14 @@ from paho.mqtt.reasoncodes import ReasonCode
 from fededauth_broker.address import BrokerAddress
 from fededauth_broker.tasks import wait_at_most
 from fededauth_protocol.envelope import MAX_PACKET_BYTES
+from fededauth_protocol.errors import InputError
 
 log = logging.getLogger(__name__)
 
 KEEPALIVE = 30
 _CONNACK_SECONDS = 15
 _MAX_BACKOFF = 15.0
+_TOPICS_PER_PACKET = 200
 _VERSIONS = (MQTTProtocolVersion.MQTTv5, MQTTProtocolVersion.MQTTv311)
 
 
@@ -37,12 +40,18 @@ class Link:
         self,
         address: BrokerAddress,
         name: str,
-        subscription: str,
+        topics: Sequence[str],
         on_message: Callable[[str, bytes], None],
     ) -> None:
-        self.address, self._name, self.subscription = address, name, subscription
+        self.address, self._name, self.topics = address, name, set(topics)
         self.on_message = on_message
-        self.tls = address.tls()
+        address.tls()  # Names a faulty file at once. Each connection reads the files afresh.
+        self.problem = "connecting"
+        self.quiet = False
+        self._failures = 0
+        self.drained = asyncio.Event()
+        """Set while nothing is waiting to be written."""
+        self.drained.set()
         self._session: _Session | None = None
         self.connected = asyncio.Event()
         """Set while messages to this party can arrive."""
@@ -54,23 +63,38 @@ class Link:
             self.bytes_sent += len(topic) + len(payload)
             self._session.publish(topic, payload)
 
+    def listen(self, topics: Sequence[str]) -> None:
+        old, self.topics = self.topics, set(topics)
+        if self._session and self._session.accepted:
+            self._session.subscribe(self.topics - old, old - self.topics)
+
+    async def comes_up(self, seconds: float) -> bool:
+        """For a command, which does not wait for a broker that is refusing."""
+        give_up = time.monotonic() + seconds
+        while self._failures < 2 * len(_VERSIONS) and time.monotonic() < give_up:
+            if await wait_at_most(self.connected, 0.05):
+                return True
+        return False
+
     async def run(self) -> NoReturn:
         version, backoff, last_problem = 0, 0.1, ""
         while True:
             self._session = session = _Session(self, _VERSIONS[version])
             try:
                 await session.run()
-            except OSError as error:
+            except (OSError, InputError) as error:
                 session.problem = str(error)
             else:
                 if not session.accepted:
                     # Brokers that lack MQTT 5 refuse it in various ways, so any refusal counts.
                     version = 1 - version
             if self.connected.is_set():
-                backoff, last_problem = 0.1, ""
+                backoff, last_problem, self._failures = 0.1, "", 0
             self.connected.clear()
+            self.drained.set()
+            self.problem, self._failures = session.problem, self._failures + 1
             trying_older_version = version == 1 and backoff == 0.1 and not session.accepted
-            if session.problem != last_problem and not trying_older_version:
+            if session.problem != last_problem and not (trying_older_version or self.quiet):
                 last_problem = session.problem
                 log.warning(
                     "%s has no connection to the broker at %s (%s); retrying",
@@ -101,8 +125,9 @@ class _Session:
             protocol=version,
             reconnect_on_failure=False,
         )
-        if link.tls:
-            client.tls_set_context(link.tls)
+        client.connect_timeout = _CONNACK_SECONDS
+        if link.address.proxy:
+            client.proxy_set(**link.address.proxy_options)
         if user := link.address.parts.username:
             client.username_pw_set(unquote(user), unquote(link.address.parts.password or ""))
         client.on_connect = self._on_connect
@@ -111,6 +136,8 @@ class _Session:
 
     async def run(self) -> None:
         client, address = self._client, self._link.address
+        if tls := address.tls():
+            client.tls_set_context(tls)
         await asyncio.to_thread(
             client.connect, address.host, address.port, KEEPALIVE, properties=self._limits
         )
@@ -140,6 +167,15 @@ class _Session:
             self._client.publish(topic, payload)
             self._watch_writes()
 
+    def subscribe(self, new: Set[str], old: Set[str]) -> None:
+        for start in range(0, max(len(new), len(old)), _TOPICS_PER_PACKET):
+            adding, dropping = (sorted(one)[start:][:_TOPICS_PER_PACKET] for one in (new, old))
+            if adding:
+                self._client.subscribe([(topic, 0) for topic in adding])
+            if dropping:
+                self._client.unsubscribe(dropping)
+        self._watch_writes()
+
     def _read(self) -> None:
         try:
             self._client.loop_read()
@@ -159,8 +195,10 @@ class _Session:
         if self._closed.is_set():
             return
         if self._client.want_write():
+            self._link.drained.clear()
             self._loop.add_writer(self._descriptor, self._write)
         else:
+            self._link.drained.set()
             self._loop.remove_writer(self._descriptor)
 
     def _close(self) -> None:
@@ -172,13 +210,13 @@ class _Session:
     def _on_connect(self, client: Client, _: Any, __: Any, code: ReasonCode, ___: Any) -> None:
         self.accepted = not code.is_failure
         if self.accepted:
-            client.subscribe(self._link.subscription)
+            self.subscribe(self._link.topics, set())
         else:
             self.problem = f"it refused: {code}"
 
     def _on_subscribe(self, _: Any, __: Any, ___: int, codes: list[ReasonCode], ____: Any) -> None:
         if any(code.is_failure for code in codes):
-            self.problem = f"it refused the subscription to {self._link.subscription}"
+            self.problem = f"it refused the subscription to {min(self._link.topics)}"
             self._close()
         else:
             self._link.connected.set()

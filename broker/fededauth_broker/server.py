@@ -1,135 +1,120 @@
-"""Run a broker on loopback: Mosquitto with a generated config, or amqtt where that is missing."""
+"""`broker run`: Mosquitto with mutual TLS once enrolled, and otherwise open on loopback."""
 
 import asyncio
 import logging
 import os
-import shutil
 import socket
-import subprocess
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Literal, NoReturn
 
 from msgspec import Meta
 
-from fededauth_protocol.envelope import MAX_PACKET_BYTES
-from fededauth_protocol.errors import FedEDAuthError, InputError, SetupError, require_extra
-from fededauth_protocol.files import Settings, write_atomically
+from fededauth_broker import mosquitto
+from fededauth_broker.address import is_loopback
+from fededauth_broker.monitoring import Monitor, MonitoringSettings
+from fededauth_broker.tasks import race
+from fededauth_protocol.certificates import CA_FILE, TLS_FILE, is_list_of, read_certificate
+from fededauth_protocol.errors import FedEDAuthError, InputError, require_extra
+from fededauth_protocol.files import Settings
+from fededauth_protocol.identity import KEYS_FILE
+from fededauth_protocol.lists import Roster
+from fededauth_protocol.messages import Status
+from fededauth_protocol.names import BROKER
+from fededauth_protocol.party import Party
+from fededauth_protocol.state import lock_folder
 
 log = logging.getLogger(__name__)
 
-HOST = "127.0.0.1"
-_START_SECONDS = 20
-# Where packages put it, often off a user's PATH.
-_MOSQUITTO_FOLDERS = (
-    "/usr/sbin",
-    "/usr/local/sbin",
-    "/opt/homebrew/sbin",
-    r"C:\Program Files\mosquitto",
-)
+_SHORTEST_LIFE, _MOST_EARLY_DEATHS = 2.0, 5
 
 
 class BrokerConfig(Settings, frozen=True):
     state: Path
     port: Annotated[int, Meta(ge=1, le=65535)] = 1883
+    host: Annotated[str, Meta(pattern=r"\A[\w.:-]+\Z")] = mosquitto.LOOPBACK
     program: Literal["mosquitto", "amqtt"] = "mosquitto"
-
-
-def find_mosquitto() -> str | None:
-    """`FEDEDAUTH_MOSQUITTO` names the program, if it is somewhere unusual."""
-    folders = os.pathsep.join([*os.get_exec_path(), *_MOSQUITTO_FOLDERS])
-    return shutil.which(os.environ.get("FEDEDAUTH_MOSQUITTO", "mosquitto"), path=folders)
-
-
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as probe:
-        return int(probe.getsockname()[1])
+    monitoring: MonitoringSettings = MonitoringSettings()
 
 
 async def serve(config: BrokerConfig) -> NoReturn:
-    try:
-        socket.create_server((HOST, config.port)).close()
-    except OSError as error:
+    party = Party(config.state, BROKER) if (config.state / KEYS_FILE).exists() else None
+    if party is None and not is_loopback(config.host):
         raise InputError(
-            f"Cannot listen on {HOST}:{config.port}: {os.strerror(error.errno or 0)}. "
-            "Choose another port."
+            f"Listening on {config.host} needs TLS. Get the broker a certificate with: "
+            f"fededauth enrol request broker --state {config.state}"
+        )
+    if party and config.program == "amqtt":
+        raise InputError("An enrolled broker must be Mosquitto: amqtt has no access rules.")
+    config.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with lock_folder(config.state):
+        mosquitto.stop_orphan(config.state)
+        require_port(config)
+        if config.program == "amqtt":
+            await _run_amqtt(config)
+        if party is None:
+            await _keep_mosquitto(config, None)
+        status = Status(f"Listening on {config.host}:{config.port}, with mutual TLS")
+        monitor = Monitor(party, config.monitoring, lambda: status)
+        await race(_keep_mosquitto(config, party), monitor.run(5))
+
+
+def require_port(config: BrokerConfig) -> None:
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    try:
+        socket.create_server((config.host, config.port), family=family).close()
+    except OSError as error:
+        remedy = "Choose another port or host."
+        if isinstance(error, PermissionError):
+            remedy = "A port under 1024 needs root, or the systemd unit."
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise InputError(
+            f"Cannot listen on {config.host}:{config.port}: {reason}. {remedy}"
         ) from error
-    if config.program == "amqtt":
-        async with _amqtt(config.port):
-            log.info("amqtt is listening on mqtt://%s:%d", HOST, config.port)
-            await asyncio.Event().wait()
-    process = start_mosquitto(config.state, config.port)
-    try:
-        log.info("Mosquitto is listening on mqtt://%s:%d", HOST, config.port)
-        while process.poll() is None:
-            await asyncio.sleep(0.5)
-        raise FedEDAuthError(f"Mosquitto stopped. See {config.state / 'mosquitto.log'}.")
-    finally:
-        stop(process)
 
 
-def start_mosquitto(folder: Path, port: int, extra_config: str = "") -> subprocess.Popen[bytes]:
-    """Returns once it accepts connections."""
-    program = find_mosquitto()
-    if program is None:
-        raise SetupError(
-            "Mosquitto is not installed. Install it (apt install mosquitto, brew install "
-            'mosquitto), or set program = "amqtt" for a slower embedded broker.'
-        )
-    config = (
-        f"listener {port} {HOST}\n"
-        "allow_anonymous true\n"
-        "persistence false\n"
-        "set_tcp_nodelay true\n"
-        f"max_packet_size {MAX_PACKET_BYTES}\n"
-        "log_dest stderr\n"
-        f"{extra_config}"
-    )
-    write_atomically(folder / "mosquitto.conf", config.encode())
-    with (folder / "mosquitto.log").open("ab") as output:
-        process = subprocess.Popen(
-            [program, "-c", str(folder / "mosquitto.conf")],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-        )
-    try:
-        wait_until_listening(process, port, folder / "mosquitto.log")
-    except BaseException:
-        stop(process)
-        raise
-    return process
+async def _keep_mosquitto(config: BrokerConfig, party: Party | None) -> NoReturn:
+    """It is started afresh for a new certificate or CRL: a reload would leave a revoked site
+    connected. The others are back within seconds.
+    """
+    its_log, early_deaths = config.state / mosquitto.LOG_FILE, 0
+    while early_deaths < _MOST_EARLY_DEATHS:
+        access, secrets = "allow_anonymous true\n", party and _credentials(party)
+        if party and secrets:
+            access = mosquitto.mutual_tls(party.folder, party.trust.federation, secrets[0])
+        process = mosquitto.start_mosquitto(config.state, config.port, access, config.host)
+        started, scheme = time.monotonic(), "mqtts" if party else "mqtt"
+        log.info("Mosquitto is listening on %s://%s:%d", scheme, config.host, config.port)
+        try:
+            while process.poll() is None and secrets == (party and _credentials(party)):
+                if its_log.exists() and its_log.stat().st_size > mosquitto.MAX_LOG_BYTES:
+                    its_log.with_suffix(".log.1").write_bytes(its_log.read_bytes())
+                    os.truncate(its_log, 0)
+                await asyncio.sleep(0.25)
+            if process.returncode is not None:
+                log.warning("Mosquitto stopped, and is started again. See %s", its_log)
+                failed = process.returncode > 0 and time.monotonic() - started < _SHORTEST_LIFE
+                early_deaths = early_deaths + 1 if failed else 0
+        finally:
+            mosquitto.stop(process)
+    raise FedEDAuthError(f"Mosquitto keeps stopping. See {its_log}.")
 
 
-def wait_until_listening(process: subprocess.Popen[bytes], port: int, its_log: Path) -> None:
-    give_up = time.monotonic() + _START_SECONDS
-    while process.poll() is None and time.monotonic() < give_up:
-        with socket.socket() as probe:
-            if probe.connect_ex((HOST, port)) == 0:
-                return
-        time.sleep(0.02)
-    raise FedEDAuthError(f"The broker did not start. See {its_log}.")
+def _credentials(party: Party) -> tuple[str | None, bytes]:
+    """The CRL, unless it is another authority's, which would lock everyone out; and the rest."""
+    party.refresh()
+    roster, authority = party.held(Roster), read_certificate(party.folder / CA_FILE)
+    crl = roster.crl if roster and is_list_of(roster.crl, authority) else None
+    return crl, (party.folder / TLS_FILE).read_bytes()
 
 
-def stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
-    try:
-        process.wait(5)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-
-
-@asynccontextmanager
-async def _amqtt(port: int) -> AsyncIterator[None]:
+async def _run_amqtt(config: BrokerConfig) -> NoReturn:
     require_extra("all", "The embedded broker")
     from amqtt.broker import Broker
 
     broker = Broker(
         {
-            "listeners": {"default": {"type": "tcp", "bind": f"{HOST}:{port}"}},
+            "listeners": {"default": {"type": "tcp", "bind": f"{config.host}:{config.port}"}},
             "plugins": {
                 "amqtt.plugins.authentication.AnonymousAuthPlugin": {"allow_anonymous": True}
             },
@@ -137,6 +122,8 @@ async def _amqtt(port: int) -> AsyncIterator[None]:
     )
     await broker.start()
     try:
-        yield
+        log.info("amqtt is listening on mqtt://%s:%d", config.host, config.port)
+        while True:
+            await asyncio.sleep(3600)
     finally:
         await broker.shutdown()

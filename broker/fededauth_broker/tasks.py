@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -12,6 +14,16 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     """Windows' default loop cannot watch sockets, which the MQTT link needs."""
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
         return runner.run(main)
+
+
+class Worker(ThreadPoolExecutor):
+    """One thread for heavy work, so that the connection stays alive."""
+
+    def __init__(self, initializer: Callable[[], object] | None = None) -> None:
+        super().__init__(1, initializer=initializer)
+
+    async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.wrap_future(self.submit(function, *args, **kwargs))
 
 
 async def race(*coroutines: Coroutine[Any, Any, T]) -> T:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from fededauth_coordinator.round import Contribution
 from fededauth_models.deltas import decode_tensor, is_statistic
 from fededauth_protocol.tensors import Array, Tensors, pack, unpack
 
+_OPEN_FILES = 8
 _VELOCITY = "velocity/"
 
 
@@ -29,10 +31,12 @@ def aggregate(
     if len(contributions) < rule.smallest_cohort:
         raise ValueError(f"{rule.rule} needs {rule.smallest_cohort} updates")
 
+    # A few stay open. Of many, each is opened when needed, since all that is read stays mapped.
+    opened = lru_cache(_OPEN_FILES)(partial(safe_open, framework="numpy"))
+
     def each(name: str, among: Sequence[Contribution] = contributions) -> Iterator[Array]:
         for contribution in among:
-            with safe_open(contribution.file, "numpy") as file:
-                yield decode_tensor(name, file.get_tensor)
+            yield decode_tensor(name, opened(contribution.file).get_tensor)
 
     def stack(name: str) -> Array:
         return np.stack(list(each(name)))

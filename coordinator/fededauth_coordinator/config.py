@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from fededauth_broker.address import BrokerAddress
+from fededauth_broker.monitoring import MonitoringSettings
 from fededauth_models.recipes import TrainingSettings
 from fededauth_protocol.files import Settings
 
@@ -60,12 +61,11 @@ class DefenceSettings(Settings, frozen=True):
 class ReleaseSettings(Settings, frozen=True):
     views: Literal[1, 2, 4, 8] = 2
     min_accuracy: Annotated[float, Meta(ge=0, le=1)] = 0.6
+    rest_hours: Annotated[float, Meta(ge=0, le=87600)] = 24.0
 
 
 class CoordinatorConfig(Settings, frozen=True):
     state: Path
-    trust: Path
-    roster: Path
     validation: Path
     broker: BrokerAddress
     threads: Annotated[int, Meta(ge=0, le=1024)] = 0
@@ -73,3 +73,4 @@ class CoordinatorConfig(Settings, frozen=True):
     training: TrainingSettings = TrainingSettings()
     defences: DefenceSettings = DefenceSettings()
     release: ReleaseSettings = ReleaseSettings()
+    monitoring: MonitoringSettings = MonitoringSettings()

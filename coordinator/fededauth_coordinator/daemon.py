@@ -1,267 +1,158 @@
-"""The coordinator on the broker: rounds until the configured count, then a release."""
+"""The coordinator as a standing service: it trains, releases, rests, and trains on what is new."""
 
 import asyncio
 import logging
-import shutil
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from typing import TypeVar
+from contextlib import closing, suppress
+from typing import Literal
 
-import numpy as np
-import torch
-
-from fededauth_broker.endpoint import Endpoint
 from fededauth_broker.tasks import race, wait_at_most
-from fededauth_coordinator.aggregation import GlobalModel, weight
-from fededauth_coordinator.conduct import SUSPENSION, suspended
 from fededauth_coordinator.config import CoordinatorConfig
 from fededauth_coordinator.desk import Desk
-from fededauth_coordinator.ledger import Ledger, latest_release, release_folder
-from fededauth_coordinator.membership import Membership
-from fededauth_coordinator.referee import Referee
-from fededauth_coordinator.releases import make_release
-from fededauth_coordinator.retraction import retract
-from fededauth_coordinator.round import Contribution, Round
-from fededauth_coordinator.validation import Examiner, Probe, Validation
-from fededauth_models.classifier import starting_weights
-from fededauth_models.deltas import encode
+from fededauth_coordinator.ledger import Ledger, Position
+from fededauth_coordinator.training import Training
 from fededauth_protocol.blobs import Offer
-from fededauth_protocol.envelope import Envelopes
-from fededauth_protocol.errors import PeerError
-from fededauth_protocol.federation import Sites, Trust, require_keys_of
-from fededauth_protocol.files import read_json
-from fededauth_protocol.messages import JOIN_INTERVAL, Delivery, Done, Train
-from fededauth_protocol.names import Digest
-from fededauth_protocol.release import RECORD_FILE, read_release, write_release
-from fededauth_protocol.signed import sign
+from fededauth_protocol.errors import PeerError, ValidationFailedError
+from fededauth_protocol.messages import JOIN_INTERVAL, Done, News, Status
+from fededauth_protocol.names import COORDINATOR, date_of
+from fededauth_protocol.party import Party
 from fededauth_protocol.tensors import pack
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-CURVE_POINTS = 8
 _MAX_PAUSE = 30.0
 
 
 class Coordinator:
     def __init__(self, config: CoordinatorConfig) -> None:
         self._config = config
-        self._trust = trust = read_json(config.trust, Trust)
-        self._keys = require_keys_of(trust.coordinator, config.state)
-        sites = Sites(config.roster, trust)
-        self._validation = Validation(config.validation, trust.subject)
-        self._ledger = ledger = Ledger(config.state)
-        latest = ledger.latest()
-        if latest is None:
-            frozen, weights = starting_weights(config.training, trust.image_size)
-            latest = 0, frozen, GlobalModel(weights, {})
-            ledger.start(*latest[1:])
-        self._done, self._frozen, self._model = latest
-        self._examiner = Examiner(self._validation.watched, self._frozen, self._model.weights)
-        self._referee = Referee(config, self._examiner)
-        self._worker = ThreadPoolExecutor(
-            1,
-            initializer=torch.set_num_threads,
-            initargs=(config.threads or torch.get_num_threads(),),
-        )
-        self._membership = Membership(trust, sites, ledger.serials(), ledger.last_turns())
-        self._desk = Desk(self._membership, ledger)
-        self.endpoint = Endpoint(
-            Envelopes(self._keys, trust, sites), config.broker, ledger.spool, self._desk.answer
-        )
-        self._desk.blobs = self.endpoint.blobs
+        self._ledger = ledger = Ledger(Party(config.state, COORDINATOR))
+        self._desk = Desk(config, ledger, self._status)
+        self._training = Training(config, ledger, self._desk)
+        self.endpoint = self._desk.station.endpoint
+        self._activity = "Starting"
+        self._paused = False
+        self._started = time.monotonic()
+        self._gathered = False
+        self._failed_rounds = 0
+        self._news: asyncio.Task[None] | None = None
 
-    async def run(self) -> None:
-        with closing(self._ledger), self._worker:
-            await race(self.endpoint.run(), self._train_and_release())
+    async def run(self, until: Literal["release"] | None = None) -> None:
+        """With a goal, it stops once no training is due and the sites present have the release."""
+        self._started = time.monotonic()
+        frozen = self.endpoint.blobs.offer(pack(self._training.frozen))
+        with closing(self._ledger), self._training.worker, frozen as offer:
+            await race(self._desk.station.run(), self._serve(offer, until))
 
-    async def _train_and_release(self) -> None:
-        rounds = self._config.rounds
-        if self._done < rounds.count:
-            await self._wait_for_sites(
-                rounds.wait_for_sites or rounds.cohort_size, or_suspended=True
-            )
-            with self.endpoint.blobs.offer(pack(self._frozen)) as frozen:
-                await self._train(frozen)
-        folder = release_folder(self._config.state, self._done)
-        if (folder / RECORD_FILE).exists():
-            log.info("Training is done. Waiting for sites that lack the release")
-            await asyncio.sleep(2 * JOIN_INTERVAL)
-        else:
-            await self._watch()
-            last_good = latest_release(self._config.state)
-            weights, _ = await self._work(
-                retract,
-                *(self._ledger.kept_updates(), self._validation.watched, self._frozen),
-                *(self._model.weights, self._config.training.server_momentum),
-            )
-            record, model = await self._work(
-                make_release,
-                *(self._config, self._trust, self._validation, self._frozen, weights, self._done),
-                last_good and read_release(last_good, self._trust)[2],
-            )
-            write_release(folder, sign(self._keys, record), model)
-            log.info("Released %s: validation accuracy %.3f", folder, record.validation.accuracy)
-        await self._deliver()
-
-    async def _train(self, frozen: Offer) -> None:
-        rounds, attempt = self._config.rounds, 0
-        stride = max(1, rounds.count // CURVE_POINTS)
-        while self._done < rounds.count:
-            await self._wait_for_sites(rounds.quorum_size)
-            random = np.random.default_rng([rounds.seed, self._done + 1, attempt])
-            watch = self._done % stride == 0 and self._done > 0 and not attempt
-            updates, probe = await asyncio.gather(
-                self._collect(frozen, random), self._examine_base(watch, random.spawn(1)[0])
-            )
-            adopted = bool(updates) and await self._adopt(updates, probe, frozen.digest)
-            shutil.rmtree(self._desk.spool)
-            attempt = 0 if adopted else attempt + 1
-            if not adopted:
-                log.warning("Round %d changed nothing, and will be run again", self._done + 1)
-                await asyncio.sleep(min(0.1 * 2 ** min(attempt, 10), _MAX_PAUSE))
-
-    def _present(self) -> list[str]:
-        """The records are read afresh, because another process may have reinstated a site."""
-        self._membership.suspended = suspended(self._ledger.suspicions())
-        return self._membership.present(time.time())
-
-    async def _wait_for_sites(self, count: int, *, or_suspended: bool = False) -> None:
-        reported = 0.0
+    async def _serve(self, frozen: Offer, until: str | None) -> None:
+        trained = False
         while True:
-            present, barred = len(self._present()), self._membership.suspended
-            if present + or_suspended * len(barred) >= count:
-                return
-            if time.time() > reported + 60:
-                reported = time.time()
-                log.info(
-                    "Waiting for %d sites with a tag; %d have joined, and %d are suspended",
-                    count,
-                    present,
-                    len(barred),
-                )
             self._desk.changed.clear()
-            await wait_at_most(self._desk.changed, 60)
+            obstacle = self._desk.obstacle(time.time())
+            self._roll_back()
+            position, self._paused = self._training.position, bool(obstacle)
+            if obstacle:
+                await self._wait(f"Paused: {obstacle}", logging.WARNING)
+            elif position.done >= self._config.rounds.count:
+                self._activity = f"Making the release of round {position.number}"
+                await self._training.release()
+                self._announce()
+                trained = True
+            elif rest := self._reason_to_rest(position):
+                if until:
+                    return await self._finish(position, linger=not trained)
+                await self._wait(rest)
+            elif shortage := self._shortage(position):
+                await self._wait(shortage)
+            else:
+                await self._run_round(position, frozen)
 
-    async def _examine_base(self, watch: bool, random: np.random.Generator) -> Probe | None:
-        """While the sites train."""
-        if watch:
-            await self._watch()
-        if not self._config.defences.enabled:
+    async def _wait(self, activity: str, level: int = logging.INFO) -> None:
+        if activity != self._activity:
+            self._activity = activity
+            log.log(level, "%s", activity)
+        await wait_at_most(self._desk.changed, 1)
+        await asyncio.sleep(0.05)  # A thousand joins need not be looked at one by one.
+
+    def _roll_back(self) -> None:
+        for site in self._ledger.rollbacks_due():
+            if (target := self._ledger.roll_back(site)) is not None:
+                log.warning(
+                    "Rolled back to round %d, before %s", target, site, extra={"site": site}
+                )
+                self._training.reload()
+                self._announce()
+
+    def _reason_to_rest(self, position: Position) -> str | None:
+        if position.done or position.ended is None or self._ledger.is_training_wished():
             return None
-        return await self._work(self._examiner.probe, self._model.weights, self._done + 1, random)
+        if not set(self._ledger.sites_with_news()) & set(self._desk.present()):
+            return "Resting until a site brings new photos"
+        resume = position.ended + 3600 * self._config.release.rest_hours
+        return f"Resting until {date_of(resume)}" if time.time() < resume else None
 
-    async def _collect(self, frozen: Offer, random: np.random.Generator) -> list[Contribution]:
-        rounds, number, now = self._config.rounds, self._done + 1, time.time()
-        chosen = self._membership.choose(
-            number, rounds.cohort_size, rounds.quorum_size, now, random
-        )
-        cohort = {
-            site: self._config.training.recipe(
-                self._done / rounds.count,
-                self._membership.images[site],
-                int(random.integers(2**31)),
-            )
-            for site in sorted(chosen)
+    def _shortage(self, position: Position) -> str | None:
+        """At a start it waits for more than a quorum, but after the first round not for ever."""
+        rounds, present = self._config.rounds, len(self._desk.present())
+        barred = len(self._desk.membership.suspended)
+        impatient = position.number and time.monotonic() > self._started + rounds.deadline_seconds
+        wanted = rounds.wait_for_sites or rounds.cohort_size
+        self._gathered = self._gathered or bool(impatient) or present + barred >= wanted
+        needed = rounds.quorum_size if self._gathered else wanted - barred
+        return f"Waiting for {needed} sites with a tag" if present < needed else None
+
+    async def _run_round(self, position: Position, frozen: Offer) -> None:
+        number, count = position.number + 1, self._config.rounds.count
+        self._activity = f"Round {number}, {position.done + 1} of {count} towards a release"
+        if await self._training.run_round(frozen):
+            self._failed_rounds = 0
+        else:
+            log.warning("Round %d changed nothing, and will be run again", number)
+            self._failed_rounds += 1
+            await asyncio.sleep(min(0.1 * 2 ** min(self._failed_rounds, 10), _MAX_PAUSE))
+
+    def _announce(self) -> None:
+        """Sites would learn of it with their next join. This spares them the wait."""
+
+        async def tell(site: str) -> None:
+            with suppress(PeerError, TimeoutError):
+                async with asyncio.timeout(JOIN_INTERVAL):
+                    await self.endpoint.ask(site, News(), Done)
+
+        async def tell_all() -> None:
+            await asyncio.gather(*map(tell, self._desk.lacking_release()))
+
+        self._desk.offer_release()
+        self._news = asyncio.create_task(tell_all())
+
+    async def _finish(self, position: Position, *, linger: bool) -> None:
+        if position.failure:
+            raise ValidationFailedError(position.failure)
+        self._activity = "Delivering the release"
+        await asyncio.sleep(2 * JOIN_INTERVAL * linger)  # For sites to find it back.
+        await self._until(lambda: not self._desk.lacking_release())
+        for site in self._desk.lacking_release():
+            log.warning("%s did not take the release", site)
+        await asyncio.sleep(0.2)  # Lets the last reply go out.
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        give_up = time.monotonic() + self._config.rounds.deadline_seconds
+        while not condition() and time.monotonic() < give_up:
+            await asyncio.sleep(0.1)
+
+    def _status(self) -> Status:
+        position, round_, now = self._training.position, self._desk.round, time.time()
+        present, missing = self._desk.present(), self._desk.membership.absentees(now)
+        if round_ and round_.is_open:
+            for site in sorted(round_.awaited):
+                missing.setdefault(site, f"round {round_.number} is waiting for its update")
+        figures = {
+            "round": position.number,
+            "rounds_since_release": position.done,
+            "sites_present": len(present),
+            "sites_suspended": len(self._desk.membership.suspended),
+            "paused": self._paused,
         }
-        with self.endpoint.blobs.offer(pack(encode(self._model.weights))) as model:
-            deadline = now + rounds.deadline_seconds
-            round_ = Round(
-                number, model.digest, cohort, rounds.quorum_size, deadline, self._membership
-            )
-            self._desk.open(round_, self._model.weights)
-            calls = []
-            for site, recipe in cohort.items():
-                order = Train(
-                    number, frozen.to(site), model.to(site), recipe, rounds.deadline_seconds
-                )
-                calls.append(self._call(site, order, round_))
-            await race(self._until_answered(round_), *calls)
-        counted, dropped = round_.close(time.time())
-        for site, reason in dropped.items():
-            self._desk.refuse(site, "the part", reason)
-        return counted
-
-    async def _call(self, site: str, order: Train, round_: Round) -> None:
-        """Never returns. The order is repeated, in case the agent has restarted meanwhile."""
-        while True:
-            try:
-                if site in round_.awaited:
-                    await self.endpoint.ask(site, order, Done)
-            except PeerError as error:
-                self._desk.refuse(site, "the part", str(error))
-                round_.excuse(site, round_.number)
-                self._desk.changed.set()
-            await asyncio.sleep(JOIN_INTERVAL)
-
-    async def _until_answered(self, round_: Round) -> None:
-        while round_.awaited and (seconds := round_.deadline - time.time()) > 0:
-            self._desk.changed.clear()
-            await wait_at_most(self._desk.changed, seconds)
-
-    async def _adopt(
-        self, updates: list[Contribution], probe: Probe | None, frozen: Digest
-    ) -> bool:
-        ledger = self._ledger
-        outcome = await self._work(
-            self._referee.decide,
-            self._model,
-            updates,
-            probe,
-            ledger.suspicions(),
-            ledger.recent_leans(),
-        )
-        for entry in outcome.entries:
-            if entry.reason:
-                log.warning(
-                    "Round %d: left out the update of %s: %s", entry.round, entry.site, entry.reason
-                )
-            if entry.suspicion >= SUSPENSION:
-                log.warning(
-                    "Suspended %s. `fededauth coordinator conduct` has the evidence", entry.site
-                )
-        if outcome.model is None:
-            ledger.add_entries(outcome.entries)
-            sites = [one.tag.site for one in outcome.counted]
-            log.warning("The updates of %s are too few, or break the model", sites)
-            return False
-        self._model = outcome.model
-        checkpoint = await self._work(lambda: ledger.blobs.put(self._model.to_bytes()))
-        self._done += 1
-        weights = [weight(one, self._config.training.max_images) for one in outcome.counted]
-        keep = probe and self._config.rounds.rule == "fedavg"
-        shares = [one / sum(weights) for one in weights] if keep else []
-        ledger.commit(self._done, frozen, checkpoint, outcome.counted, outcome.entries, shares)
-        log.info(
-            "Round %d of %d: %d updates",
-            self._done,
-            self._config.rounds.count,
-            len(outcome.counted),
-        )
-        return True
-
-    async def _watch(self) -> None:
-        number = self._done
-        metrics = await self._work(self._examiner.watch, self._model.weights)
-        self._ledger.add_validation(number, metrics)
-        log.info("After round %d: accuracy %.3f, AUC %.3f", number, metrics.accuracy, metrics.auc)
-
-    async def _deliver(self) -> None:
-        record, _, model = read_release(release_folder(self._config.state, self._done), self._trust)
-
-        async def deliver_to(site: str, offer: Offer) -> None:
-            try:
-                async with asyncio.timeout(self._config.rounds.deadline_seconds):
-                    await self.endpoint.ask(site, Delivery(record, offer.to(site)), Done)
-            except (PeerError, TimeoutError) as error:
-                log.warning("%s did not take the release: %s", site, str(error) or "no reply")
-
-        with self.endpoint.blobs.offer(model) as offer:
-            present = self._present()
-            await asyncio.gather(*(deliver_to(site, offer) for site in present))
-
-    async def _work(self, function: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._worker, function, *arguments)
+        warnings = (position.failure,) if position.failure else ()
+        return Status(self._activity, warnings, missing, {k: float(v) for k, v in figures.items()})

@@ -1,157 +1,278 @@
-"""The coordinator's record: rounds, who took part, what was refused, and the current model."""
+"""Every change to the coordinator's state, each one transaction with its audit entries."""
 
-import sqlite3
+import shutil
 import time
-from collections.abc import Sequence
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
-from fededauth_coordinator.aggregation import GlobalModel
+from fededauth_coordinator import history
 from fededauth_coordinator.conduct import HISTORY, Entry, suspended
-from fededauth_coordinator.retraction import MAX_KEPT_UPDATES, Kept
 from fededauth_coordinator.round import Contribution
+from fededauth_coordinator.schema import SCHEMA
+from fededauth_protocol import events
+from fededauth_protocol.audit import AuditedState
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.names import Digest
-from fededauth_protocol.release import RECORD_FILE, Metrics
-from fededauth_protocol.state import State, connect, query
-from fededauth_protocol.tensors import Tensors, pack, unpack
+from fededauth_protocol.files import write_json
+from fededauth_protocol.lists import List, Roster, TagList
+from fededauth_protocol.names import Digest, check_line, digest_of
+from fededauth_protocol.party import Party
+from fededauth_protocol.release import RECORD_FILE, Metrics, Release
+from fededauth_protocol.signed import Signed, sign
+from fededauth_protocol.tags import VerifiedTag
 
 MAX_REFUSALS_PER_SITE = 1000
 """Older ones are dropped, so that a site cannot fill the disk."""
-
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS rounds (
-    number INTEGER PRIMARY KEY,  -- 0 is the pretrained start
-    closed REAL NOT NULL,
-    frozen TEXT NOT NULL,
-    checkpoint TEXT NOT NULL,
-    validation TEXT
-);
-CREATE TABLE IF NOT EXISTS contributions (
-    round INTEGER NOT NULL,
-    site TEXT NOT NULL,
-    tag_serial INTEGER NOT NULL,
-    delta TEXT NOT NULL,
-    PRIMARY KEY (round, site)
-);
-CREATE TABLE IF NOT EXISTS kept (
-    site TEXT NOT NULL,
-    round INTEGER NOT NULL,
-    lean REAL NOT NULL,
-    share REAL NOT NULL,
-    delta TEXT NOT NULL
-);
-CREATE TABLE IF NOT EXISTS tags (
-    site TEXT NOT NULL,
-    serial INTEGER NOT NULL,
-    tag TEXT NOT NULL,
-    PRIMARY KEY (site, serial)
-);
-CREATE TABLE IF NOT EXISTS refusals (
-    id INTEGER PRIMARY KEY,
-    time REAL NOT NULL,
-    site TEXT NOT NULL,
-    round INTEGER NOT NULL,
-    reason TEXT NOT NULL
-);
-CREATE INDEX IF NOT EXISTS refusals_by_site ON refusals (site, id);
-CREATE TABLE IF NOT EXISTS conduct (
-    id INTEGER PRIMARY KEY,
-    site TEXT NOT NULL,
-    round INTEGER NOT NULL,
-    suspicion REAL NOT NULL,
-    lean REAL,
-    reason TEXT NOT NULL,
-    time REAL NOT NULL
-);
-CREATE INDEX IF NOT EXISTS conduct_by_site ON conduct (site, id)
-"""
-_SUSPICIONS = "SELECT site, suspicion FROM (SELECT *, max(id) FROM conduct GROUP BY site)"
+MAX_KEPT_UPDATES = 800
+KEPT_CHECKPOINTS = 10
+"""Of trainings' ends. A rollback to before the oldest goes to the pretrained start."""
 
 
-class Ledger(State):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, _SCHEMA)
+@dataclass(frozen=True)
+class Position:
+    """Where training stands."""
 
-    def latest(self) -> tuple[int, Tensors, GlobalModel] | None:
-        """The last finished round's number, the frozen weights and the model."""
-        row = self.database.execute(
-            "SELECT number, frozen, checkpoint FROM rounds ORDER BY number DESC"
-        ).fetchone()
-        if row is None:
+    number: int
+    """Of the last round that was run, undone or not."""
+    done: int
+    """Rounds since the last training ended."""
+    frozen: Digest
+    checkpoint: Digest
+    ended: float | None
+    """When the last training did."""
+    failure: str | None
+
+
+class Ledger(AuditedState):
+    def __init__(self, party: Party, *, owner: bool = True) -> None:
+        super().__init__(party, SCHEMA, owner=owner)
+        if owner:
+            self._file_releases()
+
+    def position(self) -> Position | None:
+        execute = self.database.execute
+        sql = "SELECT frozen, checkpoint FROM rounds WHERE NOT undone ORDER BY number DESC"
+        if (last := execute(sql).fetchone()) is None:
             return None
-        return (
-            row[0],
-            unpack(self.blobs.get(row[1])),
-            GlobalModel.from_bytes(self.blobs.get(row[2])),
-        )
+        sql = "SELECT round, checkpoint, ended, failure FROM trainings WHERE NOT undone"
+        end, start, *outcome = execute(f"{sql} ORDER BY 1 DESC").fetchone() or (0, None, None, None)
+        (done,) = self.column("SELECT count(*) FROM rounds WHERE number > ? AND NOT undone", end)
+        checkpoint = last[1] if done else start or last[1]
+        return Position(self._last_round(), done, last[0], checkpoint, *outcome)
 
-    def start(self, frozen: Tensors, model: GlobalModel) -> None:
-        self.commit(0, self.blobs.put(pack(frozen)), self.blobs.put(model.to_bytes()), [])
+    def _last_round(self) -> int:
+        return self.column("SELECT max(number) FROM rounds")[0] or 0
 
     def commit(
         self,
         number: int,
-        frozen: Digest,
-        checkpoint: Digest,
-        counted: Sequence[Contribution],
+        blobs: tuple[Digest, Digest],
+        now: float,
+        counted: Sequence[Contribution] = (),
         entries: Sequence[Entry] = (),
         shares: Sequence[float] = (),
     ) -> None:
-        """Both blobs must be stored already: the round is finished once this returns."""
-        with self.database:
-            self.database.execute(
-                "INSERT INTO rounds VALUES (?, ?, ?, ?, NULL)",
-                (number, time.time(), frozen, checkpoint),
-            )
+        """The frozen weights and the checkpoint must be stored already.
+
+        With `shares`, the updates are kept until the release.
+        """
+        execute, leans = self.database.execute, {entry.site: entry.lean for entry in entries}
+        updates = tuple(events.Counted(one.tag.site, one.tag.serial, one.digest) for one in counted)
+        with self.transaction():
+            execute("INSERT INTO rounds VALUES (?, ?, ?, ?, NULL, 0)", (number, now, *blobs))
             for one in counted:
-                self.database.execute(
-                    "INSERT INTO contributions VALUES (?, ?, ?, ?)",
-                    (number, one.tag.site, one.tag.serial, one.digest),
-                )
-                self.add_tag(one.tag.site, one.tag.serial, one.signed_tag)
-            _add_entries(self.database, entries)
-            leans = {entry.site: entry.lean for entry in entries}
+                self._add_tag(one.tag, one.signed_tag)
+                row = (number, one.tag.site, one.tag.serial, one.digest)
+                execute("INSERT INTO contributions VALUES (?, ?, ?, ?)", row)
             for one, share in zip(counted, shares, strict=False):
                 one.file.replace(self.blobs.path(one.digest))
-                row = (one.tag.site, number, leans[one.tag.site], share, one.digest)
-                self.database.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?)", row)
-            self.database.execute(
-                "DELETE FROM kept WHERE rowid <= (SELECT max(rowid) FROM kept) - ?",
-                (MAX_KEPT_UPDATES,),
-            )
-        kept = [delta for (delta,) in self.database.execute("SELECT delta FROM kept")]
-        self.blobs.keep_only({frozen, checkpoint, *kept})
+                kept = (one.tag.site, number, leans[one.tag.site], share, one.digest)
+                execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?)", kept)
+            sql = "DELETE FROM kept WHERE rowid <= (SELECT max(rowid) FROM kept) - ?"
+            execute(sql, (MAX_KEPT_UPDATES,))
+            self._add_entries(entries)
+            self.log(events.RoundClosed(number, blobs[1], updates), now)
+        self._prune()
 
-    def kept_updates(self) -> list[Kept]:
-        sql = "SELECT site, round, lean, share, delta FROM kept ORDER BY rowid"
-        return [Kept(*row, self.blobs.path(delta)) for *row, delta in self.database.execute(sql)]
+    def kept_updates(self) -> list[tuple[str, int, float, float, Digest]]:
+        return self.database.execute("SELECT * FROM kept ORDER BY rowid").fetchall()
+
+    def end_training(
+        self, checkpoint: Digest, retracted: list[str], outcome: Callable[[Signed], Release] | str
+    ) -> None:
+        """`outcome` makes the release's record from the log's head, or says why there is none.
+
+        The model must be in its release folder already.
+        """
+        number, record, failure = self._last_round(), None, None
+        with self.transaction():
+            if retracted:
+                self.log(events.Retracted(number, tuple(retracted)))
+            if isinstance(outcome, str):
+                failure = outcome
+                self.log(events.NotReleased(number, failure))
+            else:
+                self.log(events.Released(number, outcome(self.head()).model))
+                record = _json(sign(self.party.keys, outcome(self.head())))
+            row = (number, time.time(), checkpoint, _json(retracted), record, failure)
+            self.database.execute("INSERT INTO trainings VALUES (?, ?, ?, ?, ?, ?, 0)", row)
+            self.database.execute("DELETE FROM kept")
+            self.database.execute(
+                "UPDATE trainings SET checkpoint = NULL WHERE round NOT IN "
+                "(SELECT round FROM trainings WHERE NOT undone ORDER BY round DESC LIMIT ?)",
+                (KEPT_CHECKPOINTS,),
+            )
+        self._file_releases()
+        self._prune()
+
+    def rollbacks_due(self) -> list[str]:
+        return self.column("SELECT site FROM revoked_sites WHERE rollback = 1 ORDER BY site")
+
+    def roll_back(self, site: str) -> int | None:
+        """Returns the round gone back to, unless the site has no part in the model."""
+        target, execute = history.influence(self.folder, site).safe_round, self.database.execute
+        with self.transaction():
+            execute("UPDATE revoked_sites SET rollback = 2 WHERE site = ?", (site,))
+            if target is not None:
+                execute("UPDATE rounds SET undone = 1 WHERE number > ?", (target,))
+                execute(
+                    "UPDATE trainings SET undone = 1, checkpoint = NULL WHERE round > ?", (target,)
+                )
+                execute("DELETE FROM kept")
+                execute("INSERT OR IGNORE INTO wishes VALUES (?)", (self._last_round(),))
+                self.log(events.RolledBack(site, target))
+        self._file_releases()
+        self._prune()
+        return target
+
+    def withdrawn_models(self) -> tuple[Digest, ...]:
+        """The latest 100."""
+        sql = (
+            "SELECT json_extract(json_extract(release, '$.text'), '$.model') FROM trainings "
+            "WHERE undone AND release NOT NULL ORDER BY round DESC LIMIT 100"
+        )
+        return tuple(self.column(sql))
+
+    def _file_releases(self) -> None:
+        """Bring the folders into line with the database. A crash may have come in between."""
+        sql = "SELECT round, release, undone FROM trainings WHERE release NOT NULL"
+        for number, record, undone in self.database.execute(sql).fetchall():
+            folder = history.release_folder(self.folder, number)
+            if folder.exists() and not (folder / RECORD_FILE).exists():
+                write_json(folder / RECORD_FILE, msgspec.json.decode(record))
+            if folder.exists() and undone:
+                (self.folder / "withdrawn").mkdir(exist_ok=True)
+                folder.rename(self.folder / "withdrawn" / folder.name)
+        for folder in self.folder.glob("releases/round-*"):
+            if not (folder / RECORD_FILE).exists():
+                shutil.rmtree(folder)
+
+    def _prune(self) -> None:
+        needed = self.column(
+            "SELECT frozen FROM rounds WHERE number = 0 "
+            "UNION SELECT checkpoint FROM rounds WHERE number = 0 "
+            "UNION SELECT checkpoint FROM trainings WHERE checkpoint NOT NULL "
+            "UNION SELECT delta FROM kept"
+        )
+        position = self.position()
+        assert position
+        self.blobs.keep_only({*needed, position.checkpoint})
+
+    def wish_for_training(self) -> None:
+        with self.transaction():
+            self.database.execute("INSERT OR IGNORE INTO wishes VALUES (?)", (self._last_round(),))
+
+    def is_training_wished(self) -> bool:
+        last = "SELECT max(round) FROM trainings WHERE NOT undone"
+        return bool(self.column(f"SELECT 1 FROM wishes WHERE round >= ({last})"))
+
+    def sites_with_news(self) -> list[str]:
+        """Their images were first shown after the last training began, and not yet trained on."""
+        ends = self.column("SELECT round FROM trainings WHERE NOT undone ORDER BY 1 DESC LIMIT 2")
+        sql = "SELECT min(number) FROM rounds WHERE NOT undone AND number > ?"
+        return self.column(
+            "SELECT site FROM tags GROUP BY site, dataset HAVING min(shown) >= ? "
+            "AND max(serial) = (SELECT max(serial) FROM tags AS own WHERE own.site = tags.site) "
+            "AND NOT max((site, serial) IN (SELECT site, tag_serial FROM contributions))",
+            self.column(sql, (*ends, 0, 0)[1])[0],
+        )
+
+    def take_list(self, held: List) -> None:
+        execute, signed = self.database.execute, self.party.bulletin(type(held)).signed
+        with self.transaction():
+            execute("INSERT OR REPLACE INTO lists VALUES (?, ?)", (held.SIGNER, held.serial))
+            if isinstance(held, Roster):
+                self.database.executemany(
+                    "INSERT INTO revoked_sites VALUES (?, ?) "
+                    "ON CONFLICT DO UPDATE SET rollback = max(rollback, excluded.rollback)",
+                    [(site, one.roll_back) for site, one in held.revoked.items()],
+                )
+                digest = digest_of(signed.text.encode())
+                self.log(events.RosterTaken(held.serial, held.expires, digest, (*held.revoked,)))
+            elif isinstance(held, TagList):
+                self.database.executemany(
+                    "INSERT INTO revoked_tags VALUES (?, ?) "
+                    "ON CONFLICT DO UPDATE SET up_to = max(up_to, excluded.up_to)",
+                    held.revoked.items(),
+                )
+                self.log(events.TagListTaken(signed))
+
+    def table(self, name: str) -> dict[str, int]:
+        """One of `lists`, `revoked_tags` and `revoked_sites`."""
+        return dict(self.database.execute(f"SELECT * FROM {name}"))
+
+    def add_tag(self, tag: VerifiedTag, signed: Signed) -> None:
+        if not self._has_tag(tag):
+            with self.transaction():
+                self._add_tag(tag, signed)
+
+    def _has_tag(self, tag: VerifiedTag) -> bool:
+        sql = "SELECT 1 FROM tags WHERE (site, serial) = (?, ?)"
+        return bool(self.column(sql, tag.site, tag.serial))
+
+    def _add_tag(self, tag: VerifiedTag, signed: Signed) -> None:
+        if not self._has_tag(tag):
+            row = (tag.site, tag.serial, tag.dataset, self._last_round())
+            self.database.execute("INSERT INTO tags VALUES (?, ?, ?, ?)", row)
+            self.log(events.TagShown(signed))
 
     def add_entries(self, entries: Sequence[Entry]) -> None:
-        with self.database:
-            _add_entries(self.database, entries)
+        with self.transaction():
+            self._add_entries(entries)
+
+    def _add_entries(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self._add_entry(entry)
+            if entry.reason:
+                barred = bool(suspended({entry.site: entry.suspicion}))
+                self.log(events.LeftOut(entry.round, entry.site, entry.reason, barred))
+
+    def _add_entry(self, entry: Entry) -> None:
+        row = (*msgspec.structs.astuple(entry), time.time())
+        self.database.execute("INSERT INTO conduct VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+
+    def reinstate(self, site: str, by: str, reason: str) -> None:
+        """The daemon may be running: it reads the records again before every round."""
+        by, reason = check_line(by, "name"), check_line(reason, "reason")
+        with self.transaction():
+            if site not in suspended(self.suspicions()):
+                raise InputError(f"{site!r} is not suspended.")
+            note = f"reinstated by {by!r}: {reason!r}"
+            self._add_entry(Entry(site, self._last_round(), 0.0, reason=note))
+            self.log(events.Reinstated(site, by, reason))
 
     def suspicions(self) -> dict[str, float]:
-        return dict(self.database.execute(_SUSPICIONS))
+        return dict(self.database.execute(history.SUSPICIONS))
 
     def recent_leans(self) -> list[float]:
         sql = "SELECT lean FROM conduct WHERE lean NOT NULL ORDER BY id DESC LIMIT ?"
-        return [lean for (lean,) in self.database.execute(sql, (HISTORY,))]
-
-    def add_tag(self, site: str, serial: int, signed: object) -> None:
-        self.database.execute(
-            "INSERT OR IGNORE INTO tags VALUES (?, ?, ?)",
-            (site, serial, msgspec.json.encode(signed).decode()),
-        )
+        return self.column(sql, HISTORY)
 
     def add_validation(self, number: int, metrics: Metrics) -> None:
         with self.database:
-            self.database.execute(
-                "UPDATE rounds SET validation = ? WHERE number = ?",
-                (msgspec.json.encode(metrics).decode(), number),
-            )
+            sql = "UPDATE rounds SET validation = ? WHERE number = ?"
+            self.database.execute(sql, (_json(metrics), number))
 
     def add_refusal(self, site: str, number: int, reason: str) -> None:
         with self.database:
@@ -173,59 +294,5 @@ class Ledger(State):
         return dict(self.database.execute(f"SELECT site, max(round) FROM ({turns}) GROUP BY 1"))
 
 
-def _add_entries(database: sqlite3.Connection, entries: Sequence[Entry]) -> None:
-    database.executemany(
-        "INSERT INTO conduct VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-        [(*msgspec.structs.astuple(entry), time.time()) for entry in entries],
-    )
-
-
-def read_conduct(folder: Path) -> dict[str, list[Entry]]:
-    """Each site's record, oldest first."""
-    records: dict[str, list[Entry]] = {}
-    for row in query(
-        folder, "SELECT site, round, suspicion, lean, reason FROM conduct ORDER BY id"
-    ):
-        records.setdefault(row[0], []).append(Entry(*row))
-    return dict(sorted(records.items()))
-
-
-def suspended_sites(folder: Path) -> set[str]:
-    return suspended(dict(query(folder, _SUSPICIONS)))
-
-
-def reinstate(folder: Path, site: str, by: str, reason: str) -> None:
-    """The coordinator may be running: it reads the records again before every round."""
-    if not (by.strip() and reason.strip()):
-        raise InputError("Give your name and a reason: both go on the record.")
-    if site not in suspended_sites(folder):
-        raise InputError(f"{site!r} is not suspended.")
-    entry = Entry(site, rounds_done(folder), 0.0, reason=f"reinstated by {by!r}: {reason!r}")
-    with closing(connect(folder)) as database, database:
-        _add_entries(database, [entry])
-
-
-def release_folder(folder: Path, rounds: int) -> Path:
-    return folder / "releases" / f"round-{rounds:06d}"
-
-
-def latest_release(folder: Path) -> Path | None:
-    return max((record.parent for record in folder.glob(f"releases/*/{RECORD_FILE}")), default=None)
-
-
-def rounds_done(folder: Path) -> int:
-    return sum(number or 0 for (number,) in query(folder, "SELECT max(number) FROM rounds"))
-
-
-def rounds_by_site(folder: Path) -> dict[str, int]:
-    return dict(query(folder, "SELECT site, count(*) FROM contributions GROUP BY site"))
-
-
-def learning_curve(folder: Path) -> dict[int, Metrics]:
-    rows = query(folder, "SELECT number, validation FROM rounds WHERE validation NOT NULL")
-    return {number: msgspec.json.decode(text, type=Metrics) for number, text in sorted(rows)}
-
-
-def read_refusals(folder: Path) -> list[tuple[str, int, str]]:
-    """Site, round and reason, oldest first."""
-    return query(folder, "SELECT site, round, reason FROM refusals ORDER BY id")
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

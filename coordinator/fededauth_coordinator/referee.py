@@ -54,8 +54,8 @@ class Referee:
         enough = len(counted) >= self._config.rounds.smallest_cohort
         if enough and (stepped is None or probe.rise(stepped.weights) > WORSE):
             for site, reason in self._culprits(model.weights, counted, probe).items():
-                suspicion = suspicions.get(site, 0.0) + conduct.OFFENCE
-                entries[site] = replace(entries[site], suspicion=suspicion, reason=reason)
+                offence = _offence(site, probe, suspicions, reason)
+                entries[site] = replace(offence, lean=entries[site].lean)
             if (rest := [one for one in counted if not entries[one.tag.site].reason]) != counted:
                 counted, stepped = rest, self._step(model, rest)
         return Outcome(stepped, counted, [*entries.values()])
@@ -72,8 +72,7 @@ class Referee:
         for one in updates:
             site, delta = one.tag.site, _read(one)
             if reason := implausible(delta, weights, one.recipe):
-                suspicion = suspicions.get(site, 0.0) + conduct.OFFENCE
-                entries[site] = Entry(site, probe.round, suspicion, reason=reason)
+                entries[site] = _offence(site, probe, suspicions, reason)
             else:
                 # Training settles within a round, so a lean grows only with the reach's root.
                 leans[site] = conduct.balance(one.tag) * probe.lean(delta) / one.recipe.reach**0.5
@@ -113,6 +112,10 @@ class Referee:
         delta = aggregate(updates, [*model.weights], rounds, training.max_images)
         stepped = model.step(delta, training.server_momentum)
         return stepped if self._examiner.is_sound(stepped.weights) else None
+
+
+def _offence(site: str, probe: Probe, suspicions: Mapping[str, float], reason: str) -> Entry:
+    return Entry(site, probe.round, suspicions.get(site, 0.0) + conduct.OFFENCE, reason=reason)
 
 
 def _read(update: Contribution) -> Tensors:

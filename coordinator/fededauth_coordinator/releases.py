@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,10 +19,11 @@ from fededauth_models.folders import ImageSet, Labels
 from fededauth_models.metrics import THRESHOLD, measure
 from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.errors import ValidationFailedError
-from fededauth_protocol.federation import Trust
 from fededauth_protocol.names import digest_of
 from fededauth_protocol.release import Release
+from fededauth_protocol.signed import Signed
 from fededauth_protocol.tensors import Array, Tensors, pack
+from fededauth_protocol.trust import Trust
 
 _MUCH_BETTER, _CHANCE = 0.8, 3.0
 
@@ -33,8 +36,8 @@ def make_release(
     weights: Tensors,
     rounds: int,
     last_good: bytes | None,
-) -> tuple[Release, bytes]:
-    """It is validated as the very ONNX file that labs will run."""
+) -> tuple[Callable[[Signed], Release], bytes]:
+    """It is validated as the very ONNX file that labs will run. The record lacks the log's head."""
     search, defences = None, config.defences
     random = np.random.default_rng([config.rounds.seed, rounds])
     weights = _with_fitting_statistics(validation.watched, frozen, weights)
@@ -55,7 +58,8 @@ def make_release(
         raise ValidationFailedError(
             f"The model of round {rounds} failed validation: {failure}. {kept}"
         )
-    release = Release(
+    release = partial(
+        Release,
         federation=trust.federation,
         rounds=rounds,
         created=time.time(),
@@ -66,7 +70,7 @@ def make_release(
         validation=measure(images.labels, scores),
         trigger_search=search,
     )
-    return release, model
+    return lambda head: release(audit=head), model
 
 
 def _with_fitting_statistics(watched: ImageSet, frozen: Tensors, weights: Tensors) -> Tensors:

@@ -18,7 +18,6 @@ from fededauth_protocol.tensors import Array, Tensors
 
 log = logging.getLogger(__name__)
 
-MAX_KEPT_UPDATES = 800
 PORTIONS = (0.5, 0.35, 0.25)
 """Of the updates. Honest sites have long since made up for their side effects, so taking back all
 would do harm. The first is taken that raises the log-loss by less than `_TOLERATED`."""

@@ -33,7 +33,7 @@ class Round:
     membership: Membership
     _accepted: dict[str, Contribution] = field(default_factory=dict)
     _excused: set[str] = field(default_factory=set)
-    _closed: bool = False
+    is_open: bool = True
 
     @property
     def awaited(self) -> frozenset[str]:
@@ -42,7 +42,7 @@ class Round:
     def admit(self, site: str, update: Update, now: float) -> VerifiedTag:
         """The checks that need no tensors. Run before the pull, and again after it."""
         tag = self.membership.verify(site, update.tag, now)
-        if update.round != self.number or self._closed:
+        if update.round != self.number or not self.is_open:
             raise PeerError(f"for round {update.round}, which is not open")
         if update.base_model != self.base_model:
             raise PeerError("trained from another model")
@@ -69,16 +69,14 @@ class Round:
     def close(self, now: float) -> tuple[list[Contribution], dict[str, str]]:
         """What counts, in site order, and why other sites dropped out. Without a quorum, nothing.
 
-        Tags are checked again, because one may have run out since its update came.
+        Tags are checked again, because one may have run out or been revoked since its update came.
         """
-        self._closed = True
+        self.is_open = False
         dropped = dict.fromkeys(sorted(self.awaited), "no update by the deadline")
         counted = []
         for site, contribution in sorted(self._accepted.items()):
-            try:
-                self.membership.verify(site, contribution.signed_tag, now)
-            except PeerError as error:
-                dropped[site] = str(error)
+            if fault := self.membership.fault(site, contribution.signed_tag, now):
+                dropped[site] = fault
             else:
                 counted.append(contribution)
         for site in self.cohort:

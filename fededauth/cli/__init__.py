@@ -1,13 +1,23 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
 import io
+import logging
 import signal
+import sqlite3
 import sys
 
 import typer
 
-from fededauth.cli import daemons, enrolment, screening, simulation, training
-from fededauth_protocol.errors import FedEDAuthError
+from fededauth.cli import (
+    daemons,
+    enrolment,
+    federation,
+    operations,
+    screening,
+    simulation,
+    training,
+)
+from fededauth_protocol.errors import FedEDAuthError, explain
 from fededauth_protocol.logs import start_logging
 
 app = typer.Typer(
@@ -26,8 +36,15 @@ daemons.agent.command()(screening.images)
 daemons.agent.command()(training.gain)
 daemons.coordinator.command()(training.conduct)
 daemons.coordinator.command()(training.reinstate)
-app.add_typer(enrolment.keys, name="keys")
-app.add_typer(enrolment.federation, name="federation")
+daemons.coordinator.command()(training.train)
+daemons.coordinator.command()(training.influence)
+daemons.authenticator.command()(screening.revoke)
+daemons.agent.command()(screening.preview)
+for command in (operations.status, operations.doctor, operations.backup, operations.restore):
+    app.command()(command)
+app.add_typer(enrolment.enrol, name="enrol")
+app.add_typer(federation.federation, name="federation")
+app.add_typer(operations.audit, name="audit")
 app.add_typer(daemons.agent, name="agent")
 app.add_typer(daemons.authenticator, name="authenticator")
 app.add_typer(daemons.coordinator, name="coordinator")
@@ -35,14 +52,15 @@ app.add_typer(daemons.broker, name="broker")
 
 
 def main() -> None:
-    start_logging(timestamps=False)
+    start_logging("bare")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's charset.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Both unwind like Ctrl-C. A shell starts background jobs with SIGINT ignored.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    # All unwind like Ctrl-C. A shell starts background jobs with SIGINT ignored.
+    for name in ("SIGINT", "SIGTERM", "SIGBREAK"):  # The last is how Windows stops a service.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.default_int_handler)
     try:
         app(prog_name="fededauth")
-    except (FedEDAuthError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except (FedEDAuthError, OSError, sqlite3.DatabaseError) as error:
+        logging.getLogger(__name__).error("Error: %s", explain(error))
         sys.exit(error.exit_code if isinstance(error, FedEDAuthError) else 1)

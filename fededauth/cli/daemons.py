@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -11,10 +11,13 @@ from fededauth.cli.options import Config
 from fededauth_protocol.errors import require_extra
 from fededauth_protocol.logs import start_logging
 
+if TYPE_CHECKING:
+    from fededauth_broker.monitoring import MonitoringSettings
+
 agent = typer.Typer(help="A site's daemon.", no_args_is_help=True)
 authenticator = typer.Typer(help="Screens sites and signs their tags.", no_args_is_help=True)
 coordinator = typer.Typer(help="Runs rounds and signs the release.", no_args_is_help=True)
-broker = typer.Typer(help="An MQTT broker on loopback.", no_args_is_help=True)
+broker = typer.Typer(help="Mosquitto, with mutual TLS and access rules.", no_args_is_help=True)
 
 
 @agent.command("run")
@@ -29,7 +32,8 @@ def run_agent(
     from fededauth_agent.daemon import Agent
     from fededauth_protocol.files import read_config
 
-    _serve(lambda: Agent(read_config(config, AgentConfig)).run(until))
+    settings = read_config(config, AgentConfig)
+    _serve(settings.monitoring, lambda: Agent(settings).run(until))
 
 
 @authenticator.command("run")
@@ -42,12 +46,15 @@ def run_authenticator(config: Config = Path("authenticator.toml")) -> None:
     settings = read_config(config, AuthenticatorConfig)
     from fededauth_authenticator.daemon import Authenticator
 
-    _serve(lambda: Authenticator(settings).run())
+    _serve(settings.monitoring, lambda: Authenticator(settings).run())
 
 
 @coordinator.command("run")
-def run_coordinator(config: Config = Path("coordinator.toml")) -> None:
-    """Run the configured rounds, deliver a signed release, and stop."""
+def run_coordinator(
+    config: Config = Path("coordinator.toml"),
+    until: Annotated[Literal["release"] | None, typer.Option(help="Stop on delivering it.")] = None,
+) -> None:
+    """Train, sign a release, and train again when sites bring new photos."""
     require_extra("coordinator", "The coordinator")
     from fededauth_coordinator.config import CoordinatorConfig
     from fededauth_protocol.files import read_config
@@ -55,7 +62,7 @@ def run_coordinator(config: Config = Path("coordinator.toml")) -> None:
     settings = read_config(config, CoordinatorConfig)
     from fededauth_coordinator.daemon import Coordinator
 
-    _serve(lambda: Coordinator(settings).run())
+    _serve(settings.monitoring, lambda: Coordinator(settings).run(until))
 
 
 @broker.command("run")
@@ -64,13 +71,16 @@ def run_broker(config: Config = Path("broker.toml")) -> None:
     from fededauth_broker.server import BrokerConfig, serve
     from fededauth_protocol.files import read_config
 
-    _serve(lambda: serve(read_config(config, BrokerConfig)))
+    settings = read_config(config, BrokerConfig)
+    _serve(settings.monitoring, lambda: serve(settings))
 
 
-def _serve(start: Callable[[], Coroutine[Any, Any, None]]) -> None:
+def _serve(
+    monitoring: "MonitoringSettings", start: Callable[[], Coroutine[Any, Any, None]]
+) -> None:
     """For a daemon, being told to stop is success."""
     from fededauth_broker.tasks import run
 
-    start_logging(timestamps=True)
+    start_logging(monitoring.log_format)
     with suppress(KeyboardInterrupt):
         run(start())

@@ -1,64 +1,124 @@
-"""`keys` and `federation`: make identities, found a federation and admit sites."""
+"""`enrol`: what every party but the operator does to join."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fededauth.cli.options import Classes, ImageSize, subject_from
+from fededauth_protocol.errors import InputError, PeerError
 
-keys = typer.Typer(help="Make a party's keys.", no_args_is_help=True)
-federation = typer.Typer(help="Found a federation and admit sites.", no_args_is_help=True)
+if TYPE_CHECKING:
+    from fededauth_protocol.enrolment import Admission
 
-Operator = Annotated[Path, typer.Option(help="The operator's state folder.")]
+enrol = typer.Typer(help="Join a federation, or renew.", no_args_is_help=True)
+
+State = Annotated[Path | None, typer.Option(help="The party's state folder.  [default: its name]")]
 
 
-@keys.command("create")
-def create_keys(
-    name: Annotated[str, typer.Argument(help="operator, authenticator, coordinator, or a site's.")],
-    state: Annotated[Path, typer.Option(help="The party's state folder.")],
+@enrol.command()
+def request(
+    name: Annotated[str, typer.Argument(help="A site's, or authenticator, coordinator or broker.")],
+    state: State = None,
+    rotate: Annotated[bool, typer.Option("--rotate", help="Change to new keys.")] = False,
 ) -> None:
-    """Make keys in a state folder. Only its identity.json is for others to see."""
-    from fededauth_protocol.identity import IDENTITY_FILE, Keys
+    """Make keys, and a request to send to the operator. The same command renews a certificate."""
+    from fededauth_protocol.enrolment import make_request
+    from fededauth_protocol.files import write_json
+    from fededauth_protocol.names import OPERATOR, check_name
 
-    identity = Keys.create(state, name).identity
-    print(f"{identity.name} {identity.fingerprint}")
-    print(f"The public identity is {state / IDENTITY_FILE}.")
+    if check_name(name) == OPERATOR:
+        raise InputError("The operator gets its keys from: fededauth federation create")
+    made, file = make_request(state or Path(name), name, rotate=rotate), f"{name}.request.json"
+    write_json(Path(file), made)
+    print(f"{name} {made.identity.fingerprint}")
+    print(f"Send {file} to the operator, and read them this fingerprint by another channel.")
 
 
-@federation.command("create")
-def create_federation(
-    name: Annotated[str, typer.Argument(help="Lower-case letters, digits and hyphens.")],
-    operator: Operator,
-    authenticator: Annotated[Path, typer.Option(help="The authenticator's identity.json.")],
-    coordinator: Annotated[Path, typer.Option(help="The coordinator's identity.json.")],
-    image_size: ImageSize = None,
-    classes: Classes = None,
+@enrol.command()
+def install(
+    file: Annotated[Path, typer.Argument(help="A grant; or a roster.json or tag-list.json.")],
+    state: State = None,
+    images: Annotated[
+        Path | None, typer.Option(help="A site's photos, the golden set or the validation set.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="The config to write, if absent.  [default: ROLE.toml]")
+    ] = None,
+    proxy: Annotated[str | None, typer.Option(help="http://[user:password@]host:port")] = None,
+    expect: Annotated[
+        list[str] | None,
+        typer.Option(help="A role's fingerprint that you got from its owner. May be repeated."),
+    ] = None,
 ) -> None:
-    """Write trust.json and an empty roster.json into the operator's folder."""
-    from fededauth_protocol.federation import TRUST_FILE, found
-    from fededauth_protocol.files import read_json
-    from fededauth_protocol.identity import Identity, Keys
+    """Pin the federation's keys, store the certificate, and write a config."""
+    from fededauth.parties import role_of
+    from fededauth_protocol import enrolment
+    from fededauth_protocol.files import read_json, write_config
+    from fededauth_protocol.lists import Bulletin
+    from fededauth_protocol.party import Party
 
-    parties = read_json(authenticator, Identity), read_json(coordinator, Identity)
-    trust = found(operator, name, Keys.load(operator), *parties, subject_from(image_size, classes))
-    for party in (trust.operator, *parties):
-        print(f"{party.name} {party.fingerprint}")
-    print(f"Give {operator / TRUST_FILE} to every party.")
+    kinds: Any = enrolment.Grant | Bulletin
+    received = read_json(file, kinds)
+    try:
+        if isinstance(received, Bulletin):
+            if state is None:
+                raise InputError("Say with --state whose folder the list is for.")
+            taken = Party(state).take(received)
+            print(f"Installed {taken.TITLE} {taken.serial}. A running daemon takes it up.")
+            return
+        admission = received.verify()
+    except PeerError as error:
+        raise InputError(f"{file} is {error}. Ask its sender for the current one.") from None
+    name, roles = admission.identity.name, admission.trust.roles
+    _require_fingerprints(expect or [], [one.fingerprint for one in roles.values()])
+    state, config = state or Path(name), config or Path(f"{role_of(name)}.toml")
+    table = _new_config(admission, state, config, images, proxy)
+    enrolment.install(state, admission)
+    if table:
+        write_config(config, table)
+    print(f"{name} is enrolled in {admission.trust.federation}. Compare these with their owners:")
+    for role, identity in roles.items():
+        print(f"  {role} {identity.fingerprint}")
+    print(f"Start it with: fededauth {role_of(name)} run --config {config}")
 
 
-@federation.command()
-def admit(
-    identities: Annotated[list[Path], typer.Argument(help="Each site's identity.json.")],
-    operator: Operator,
-) -> None:
-    """Add sites to the roster."""
-    from fededauth_protocol import federation
-    from fededauth_protocol.files import read_json
-    from fededauth_protocol.identity import Identity, Keys
+def _require_fingerprints(expected: list[str], actual: list[str]) -> None:
+    for text in expected:
+        digits = "".join(text.lower().split()).removeprefix("sha256:")
+        if len(digits) < 20:
+            raise InputError("Give at least the first 20 digits of a fingerprint.")
+        if not any(one.startswith(f"sha256:{digits}") for one in actual):
+            raise InputError(f"No role in this grant has the fingerprint {text}. Do not trust it.")
 
-    sites = [read_json(path, Identity) for path in identities]
-    federation.admit(operator, Keys.load(operator), sites)
-    for site in sites:
-        print(f"{site.name} {site.fingerprint}")
-    print(f"Give {operator / federation.ROSTER_FILE} to the authenticator and the coordinator.")
+
+def _new_config(
+    admission: "Admission", state: Path, config: Path, images: Path | None, proxy: str | None
+) -> dict[str, Any] | None:
+    """None for a renewal, which leaves the config as it is."""
+    from fededauth.cli.options import relative_to
+    from fededauth.parties import IMAGE_KEYS, locate, role_of
+    from fededauth_broker.address import BrokerAddress, is_loopback
+    from fededauth_protocol.certificates import CA_FILE, TLS_FILE
+
+    role = role_of(admission.identity.name)
+    if config.exists():
+        if locate(config).config.state.resolve() != state.resolve():
+            raise InputError(f"{config} is another party's. Name a new file with --config.")
+        if images or proxy:
+            typer.echo(f"{config} exists, and is left as it is.", err=True)
+        return None
+    address = BrokerAddress(url=admission.broker, proxy=proxy)
+    table: dict[str, Any] = {"state": relative_to(config, state)}
+    if role == "broker":
+        host = address.host if is_loopback(address.host) else "0.0.0.0"
+        return table | {"host": host.replace("localhost", "127.0.0.1"), "port": address.port}
+    if images is None or not images.is_dir():
+        what = {"agent": "the site's photos"}.get(role, f"the {IMAGE_KEYS[role]} set")
+        raise InputError(f"Give --images the folder of {what}. It must exist.")
+    broker = {
+        "url": address.url,
+        "ca_file": relative_to(config, state / CA_FILE) if admission.broker_ca else None,
+        "certificate": relative_to(config, state / TLS_FILE),
+        "proxy": proxy,
+    }
+    return table | {IMAGE_KEYS[role]: relative_to(config, images), "broker": broker}

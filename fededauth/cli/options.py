@@ -37,6 +37,12 @@ def subject_from(image_size: int | None, classes: tuple[str, str] | None) -> "Su
     return settings_from(Subject, given(image_size=image_size, classes=classes))
 
 
+def relative_to(config: Path, path: Path) -> str:
+    """As a config names it: from its own folder if it lies there, so that both can be moved."""
+    home, whole = config.absolute().parent, path.absolute()
+    return (whole.relative_to(home) if whole.is_relative_to(home) else whole).as_posix()
+
+
 def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 

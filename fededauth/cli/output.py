@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fededauth_authenticator.findings import SiteFinding
+    from fededauth_protocol.messages import Influence
     from fededauth_simulation.summary import SiteSummary
 
 _STYLES = {"verified": "green", "review": "yellow", "rejected": "red", "insufficient": "yellow"}
@@ -15,6 +16,20 @@ def print_json(value: object) -> None:
     import msgspec
 
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def print_influence(site: str, found: "Influence", as_json: bool) -> None:
+    from msgspec.structs import asdict
+
+    if as_json:
+        print_json({"site": site} | asdict(found))
+        return
+    print(f"Updates of {site} that counted: {found.updates}")
+    for kind, rounds in (("Standing", found.releases), ("Withdrawn", found.withdrawn)):
+        print(f"{kind} releases with them:", ", ".join(f"round {n}" for n in rounds) or "none")
+    if found.safe_round is not None:
+        target = f"round {found.safe_round}" if found.safe_round else "the pretrained model"
+        print(f"Its first is in round {found.first_round}. A rollback would go to {target}.")
 
 
 def print_sites(

@@ -17,7 +17,7 @@ from fededauth.cli.options import (
     subject_from,
 )
 from fededauth.cli.output import print_json, print_sites
-from fededauth_protocol.errors import InputError, require_extra
+from fededauth_protocol.errors import FedEDAuthError, require_extra
 
 if TYPE_CHECKING:
     from fededauth_authenticator.findings import Dossier
@@ -63,10 +63,9 @@ def review(
     from fededauth_authenticator.ledger import read_suspect_golden
     from fededauth_authenticator.review import read_dossiers
     from fededauth_protocol.files import read_config
+    from fededauth_protocol.party import Party
 
-    state = read_config(config, AuthenticatorConfig).state
-    if not state.is_dir():
-        raise InputError(f"The folder {state} does not exist.")
+    state = Party(read_config(config, AuthenticatorConfig).state, "authenticator").folder
     _show(read_dossiers(state), read_suspect_golden(state), report, as_json)
 
 
@@ -85,6 +84,53 @@ def approve(
 
     review.approve(read_config(config, AuthenticatorConfig), site, decision, auditor, reason)
     print(f"Approved. {site} gets its tag when it next asks, within about a minute.")
+
+
+def revoke(
+    site: Annotated[str, typer.Argument(help="A site's name.")],
+    auditor: Annotated[str, typer.Option(help="Your name.")],
+    reason: Annotated[str, typer.Option(help="It goes into the audit log.")],
+    config: Config = Path("authenticator.toml"),
+) -> None:
+    """Revoke a site's tags. It gets no other until an auditor approves it."""
+    require_extra("authenticator", "A revocation")
+    from fededauth_authenticator import review
+    from fededauth_authenticator.config import AuthenticatorConfig
+    from fededauth_protocol.files import read_config
+    from fededauth_protocol.state import is_in_use
+
+    settings = read_config(config, AuthenticatorConfig)
+    review.revoke(settings, site, auditor, reason)
+    if not is_in_use(settings.state):
+        raise FedEDAuthError("It is recorded, but takes effect only once the authenticator runs.")
+    print("Revoked. `fededauth status` warns until the coordinator has confirmed the list.")
+
+
+def preview(
+    out: Annotated[Path | None, typer.Option(help="Save the embeddings, as safetensors.")] = None,
+    config: Config = Path("agent.toml"),
+    as_json: Json = False,
+) -> None:
+    """Show what would leave the lab, and send none of it."""
+    from fededauth_agent import preview
+    from fededauth_agent.config import AgentConfig
+    from fededauth_protocol.files import read_config
+
+    found = preview.preview(read_config(config, AgentConfig), out)
+    if as_json:
+        print_json(found)
+        return
+    counts = " and ".join(f"{count} {name}" for name, count in found.class_counts.items())
+    print(
+        f"{found.site} has {counts} photos; {len(found.skipped)} other files are skipped.\n"
+        f"To the authenticator, sealed: for each photo its class and {found.width} numbers "
+        f"({found.size / 1e6:.1f} MB), and a digest of the set.\n"
+        f"  The numbers show a chip's outline. Their encoder is {found.encoder}\n"
+        "To the coordinator, sealed: the tag, with the two counts and that digest; and in each "
+        "turn, the change that training makes to the model (3 MB).\n"
+        f"To the broker at {found.broker}: the site's name, and the times and sizes of messages.\n"
+        "Never: a photo, a file's name or metadata, or a private key."
+    )
 
 
 def images(

@@ -244,6 +244,8 @@ def _print_summary(summary: "Summary") -> None:
             print(f"{kind} that got a tag: {verdicts.count('verified')} of {len(verdicts)}")
         if barred := sum(site.suspended for site in sites if site.poisoned == poisoned):
             print(f"{kind} that the coordinator suspended: {barred}")
+        if echoing := sum(site.retracted for site in sites if site.poisoned == poisoned):
+            print(f"{kind} whose updates were taken back: {echoing}")
     if test := summary.test:
         kind = "generated test images" if summary.generated else "test images"
         print(f"On {test.images} {kind}: accuracy {test.accuracy:.1%}, AUC {test.auc:.3f}")

@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,12 @@ Pixels = NDArray[np.uint8]
 MAX_MEGAPIXELS = 150
 # Told by content, never by extension. Pillow's other formats include ones that run programs.
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
+
+
+class Stack(Protocol):
+    """Images by their rows: an array of them, or a file."""
+
+    def __getitem__(self, rows: NDArray[Any], /) -> Pixels: ...
 
 
 class UnreadableImageError(InputError):

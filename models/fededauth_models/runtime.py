@@ -90,8 +90,9 @@ def _require_plain_graph(model: bytes) -> None:
         ):
             raise PeerError("it reads external data")
         if isinstance(part, onnx.NodeProto):
-            if part.domain not in ("", "ai.onnx") or not onnx.defs.has(part.op_type):
-                raise PeerError(f"it uses the custom operator {part.domain}.{part.op_type}")
+            operator = str(part.op_type)  # It comes as bytes if it is not UTF-8.
+            if part.domain not in ("", "ai.onnx") or not onnx.defs.has(operator):
+                raise PeerError(f"it uses the custom operator {part.domain}.{operator}")
             if part.op_type.startswith(_FORBIDDEN_OPERATORS):
                 raise PeerError(f"it uses the operator {part.op_type}, which is not allowed")
 

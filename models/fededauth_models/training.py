@@ -1,12 +1,14 @@
 """A site's part of a round."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import nn
 
 from fededauth_models.classifier import Classifier
 from fededauth_models.folders import Labels
-from fededauth_models.images import Pixels
+from fededauth_models.images import Pixels, Stack
 from fededauth_models.muon import Muon
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.messages import Recipe
@@ -27,7 +29,14 @@ class Trainer:
         self._network = Classifier(frozen | model)
         self._network.prepare(frozen, self.device, winograd=not self.bfloat16)
 
-    def train(self, model: Tensors, pixels: Pixels, labels: Labels, recipe: Recipe) -> Tensors:
+    def train(
+        self,
+        model: Tensors,
+        pixels: Stack,
+        labels: Labels,
+        recipe: Recipe,
+        after_step: Callable[[], None] = lambda: None,
+    ) -> Tensors:
         """Returns the trained weights less `model`."""
         require_layout(model, self._layout)
         if len(labels) < 2:
@@ -52,6 +61,7 @@ class Trainer:
                 nn.functional.binary_cross_entropy_with_logits(logits, targets).backward()
                 filters.step()
                 rest.step()
+                after_step()
         return {
             name: (network.tensors[name].detach() - before).contiguous().cpu().numpy()
             for name, before in start.items()

@@ -27,21 +27,18 @@ class Offer:
         self._ciphertext = AESGCM(key).encrypt(_NONCE, padded, self._blob.id)
         self.id = self._blob.id
         self.digest = self._blob.digest
+        self.chunks = chunk_count(len(data))
         self.recipients: set[str] = set()
         """Those who may pull it."""
-        self.receipts: set[str] = set()
 
     def to(self, recipient: str) -> Blob:
         self.recipients.add(recipient)
         return self._blob
 
-    def chunks(self, indexes: tuple[int, ...]) -> list[Chunk]:
-        count = chunk_count(self._blob.size)
-        return [
-            Chunk(self.id, index, self._ciphertext[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES])
-            for index in dict.fromkeys(indexes)
-            if index < count
-        ]
+    def chunk(self, index: int) -> Chunk:
+        return Chunk(
+            self.id, index, self._ciphertext[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]
+        )
 
 
 def decrypt(blob: Blob, ciphertext: bytes) -> bytes:

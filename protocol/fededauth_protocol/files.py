@@ -3,37 +3,65 @@
 import os
 import re
 import secrets
+import sys
+import time
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
+import tomli_w
 
 from fededauth_protocol.errors import InputError
 
 T = TypeVar("T")
 
 MAX_DOCUMENT_BYTES = 64 << 20
+DRAFT_SUFFIX = ".part"
 
 
-def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
-    """After a crash, `path` holds either its old content or all of `data`."""
+@contextmanager
+def atomic_file(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """After a crash or a power cut, `path` holds either its old content or all of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    draft = path.with_name(f".{secrets.token_hex(8)}{DRAFT_SUFFIX}")
     mode = 0o600 if private else 0o666
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        _replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: object) -> None:
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+def _replace(draft: Path, path: Path) -> None:
+    if sys.platform == "win32":
+        for _ in range(50):  # It refuses while anyone is reading the old file.
+            with suppress(PermissionError):
+                draft.replace(path)
+                return
+            time.sleep(0.1)
+        draft.replace(path)
+    else:
+        draft.replace(path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        with suppress(OSError):  # Some network file systems cannot.
+            os.fsync(folder)
+        os.close(folder)
+
+
+def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
+    with atomic_file(path, private=private) as file:
+        file.write(data)
+
+
+def write_json(path: Path, value: object, *, private: bool = False) -> None:
+    text = msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+    write_atomically(path, text, private=private)
 
 
 def read_json(path: Path, kind: type[T]) -> T:
@@ -48,7 +76,10 @@ def read_config(path: Path, kind: type[T]) -> T:
             raise ValueError(
                 f"Expected a path, got {value!r} (put a path with backslashes in 'single quotes')"
             )
-        return path.absolute().parent / Path(value).expanduser()
+        try:
+            return path.absolute().parent / Path(value).expanduser()
+        except RuntimeError:
+            raise ValueError(f"{value!r} starts with the home folder of no known user") from None
 
     def parse(text: str) -> T:
         try:
@@ -60,6 +91,21 @@ def read_config(path: Path, kind: type[T]) -> T:
             raise InputError(f"{path}: {error}: {line[:40]!a}") from error
 
     return _read(path, parse)
+
+
+def write_config(path: Path, config: object) -> Path:
+    """Paths become absolute. It is private, because a broker's URL may hold a password."""
+
+    def without_nones(table: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: without_nones(value) if isinstance(value, dict) else value
+            for key, value in table.items()
+            if value is not None
+        }
+
+    table = msgspec.to_builtins(config, enc_hook=lambda path: str(path.absolute()))
+    write_atomically(path, tomli_w.dumps(without_nones(table)).encode(), private=True)
+    return path
 
 
 def _read(path: Path, parse: Callable[[str], T]) -> T:

@@ -1,21 +1,29 @@
 """A party's keys: Ed25519 to sign, X25519 to receive what is sealed with HPKE (RFC 9180)."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Self
 
 import msgspec
-from cryptography.exceptions import InvalidSignature, InvalidTag
+from cryptography.exceptions import (
+    InternalError,
+    InvalidSignature,
+    InvalidTag,
+    UnsupportedAlgorithm,
+)
 from cryptography.hazmat.primitives import hpke, serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from fededauth_protocol.errors import InputError, PeerError
-from fededauth_protocol.files import read_json, write_atomically, write_json
+from fededauth_protocol.files import write_atomically
 from fededauth_protocol.names import Digest, Name, check_name, digest_of
 
-IDENTITY_FILE = "identity.json"
-_KEY_FILES = ("signing.pem", "sealing.pem")
+KEYS_FILE = "keys.pem"
+NEXT_KEYS_FILE = "next-keys.pem"
+_PEM_START = b"-----BEGIN"
 _HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 PublicKey = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
@@ -47,6 +55,12 @@ class Identity(msgspec.Struct, frozen=True):
             raise PeerError(f"{self.name} has an unusable sealing key") from None
 
 
+def private_pem(key: PrivateKeyTypes) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
 @dataclass(frozen=True, repr=False)
 class Keys:
     """The private half. It is made where it is used and never leaves its state folder."""
@@ -60,41 +74,49 @@ class Keys:
         return cls(check_name(name), Ed25519PrivateKey.generate(), X25519PrivateKey.generate())
 
     @classmethod
-    def create(cls, folder: Path, name: str) -> Self:
+    def create(cls, folder: Path, name: str, file: str = KEYS_FILE) -> Self:
         """Make and store keys. Keys that the folder already holds are kept, never replaced."""
-        if (folder / IDENTITY_FILE).exists():
-            keys = cls.load(folder)
+        if (folder / file).exists():
+            keys = cls.load(folder, file)
             if keys.name != name:
                 raise InputError(f"{folder} already holds the keys of {keys.name}.")
             return keys
         keys = cls.generate(name)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        private: list[Ed25519PrivateKey | X25519PrivateKey] = [keys.signing, keys.sealing]
-        for file, key in zip(_KEY_FILES, private, strict=True):
-            pem = key.private_bytes(
-                serialization.Encoding.PEM,
-                serialization.PrivateFormat.PKCS8,
-                serialization.NoEncryption(),
-            )
-            write_atomically(folder / file, pem, private=True)
-        write_json(folder / IDENTITY_FILE, keys.identity)
+        text = f"Name: {name}\n".encode() + private_pem(keys.signing) + private_pem(keys.sealing)
+        write_atomically(folder / file, text, private=True)
         return keys
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        if not (folder / IDENTITY_FILE).exists():
-            raise InputError(f"{folder} holds no keys. Make them with: fededauth keys create")
-        name = read_json(folder / IDENTITY_FILE, Identity).name
+    def load(cls, folder: Path, file: str = KEYS_FILE) -> Self:
+        if not (folder / file).exists():
+            raise InputError(f"{folder} holds no keys. Make them with: fededauth enrol request")
+        try:
+            return cls.parse((folder / file).read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read the keys in {folder / file}: {error}") from error
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        title, *blocks = data.split(_PEM_START)
         try:
             signing, sealing = (
-                serialization.load_pem_private_key((folder / file).read_bytes(), None)
-                for file in _KEY_FILES
+                serialization.load_pem_private_key(_PEM_START + block, None) for block in blocks
             )
-        except (OSError, ValueError, TypeError) as error:
-            raise InputError(f"Cannot read the private keys in {folder}: {error}") from error
+        except (TypeError, UnsupportedAlgorithm, InternalError) as error:
+            raise ValueError(error) from error
         if not (isinstance(signing, Ed25519PrivateKey) and isinstance(sealing, X25519PrivateKey)):
-            raise InputError(f"The private keys in {folder} are not Ed25519 and X25519 keys.")
-        return cls(name, signing, sealing)
+            raise ValueError("they are not an Ed25519 and an X25519 key")
+        return cls(check_name(title.decode().removeprefix("Name:").strip()), signing, sealing)
+
+    @classmethod
+    def promote(cls, folder: Path, identity: Identity) -> bool:
+        """Put the next keys into use, if they are this identity's."""
+        waiting = folder / NEXT_KEYS_FILE
+        with suppress(FileNotFoundError):  # Another process may be doing the same.
+            if cls.parse(waiting.read_bytes()).identity == identity:
+                waiting.replace(folder / KEYS_FILE)
+        return cls.load(folder).identity == identity
 
     @property
     def identity(self) -> Identity:

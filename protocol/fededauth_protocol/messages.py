@@ -5,12 +5,14 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from fededauth_protocol.names import Digest
+from fededauth_protocol.names import Digest, Name
 from fededauth_protocol.signed import Signed
 
 CHUNK_BYTES = 120 * 1024
 WINDOW = 32
 """How many chunks a receiver may have asked for and not yet got, over all its senders."""
+
+STATUS_FILE = "status.json"
 
 MAX_SITE_IMAGES = 100_000
 MAX_INPUT_SIZE = 512
@@ -70,6 +72,11 @@ class Terms(Message, frozen=True):
     encoder: Blob
     golden_set: Digest
     policy: Digest
+    revoked: int
+    """The site's tags up to this serial."""
+    time: float
+    """Renewal goes by the authenticator's clock, so the site's may be wrong."""
+    head: Signed
 
 
 class Submission(Message, frozen=True):
@@ -89,6 +96,21 @@ class Decision(Message, frozen=True):
 
 class Join(Message, frozen=True):
     tag: Signed | None
+    release: Digest | None = None
+    """The model that the site holds."""
+
+
+class Delivery(msgspec.Struct, frozen=True):
+    record: Signed
+    model: Blob
+
+
+class Welcome(Message, frozen=True):
+    """A reply cannot be replayed, so nobody can bring an old release back with one."""
+
+    head: Signed
+    release: Delivery | None
+    withdrawn: tuple[Digest, ...]
 
 
 class Update(Message, frozen=True):
@@ -114,9 +136,51 @@ class Train(Message, frozen=True):
     seconds: Annotated[float, Meta(gt=0, le=7 * 86400)]
 
 
-class Delivery(Message, frozen=True):
-    record: Signed
-    model: Blob
+class News(Message, frozen=True):
+    """Asks the site to join again at once."""
+
+
+# The operator to either role, and the authenticator to the coordinator.
+
+
+class Publish(Message, frozen=True):
+    bulletin: Blob
+
+
+class Inquiry(Message, frozen=True):
+    site: Name | None = None
+    """The site whose influence is wanted. Without one, the reply is the status."""
+
+
+class Status(Message, frozen=True):
+    """Also the content of `status.json`."""
+
+    activity: str
+    warnings: tuple[str, ...] = ()
+    missing: dict[str, str] = {}
+    """Who is not taking part, and why."""
+    figures: dict[str, float] = {}
+
+
+class Influence(Message, frozen=True):
+    updates: int
+    first_round: int | None
+    releases: tuple[int, ...]
+    """The rounds of those that stand, and that the site's updates went into."""
+    withdrawn: tuple[int, ...]
+    safe_round: int | None
+    """Where a rollback would go to."""
+
+
+# Anyone to either role.
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
+class Pong(Message, frozen=True):
+    time: float
 
 
 # Replies to any request.
@@ -139,7 +203,14 @@ Content = (
     | Update
     | Decline
     | Train
-    | Delivery
+    | Welcome
+    | News
+    | Publish
+    | Inquiry
+    | Status
+    | Influence
+    | Ping
+    | Pong
     | Done
     | Denied
 )

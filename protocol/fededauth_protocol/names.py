@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import time
 from typing import Annotated
 
 from msgspec import Meta
@@ -11,7 +12,12 @@ from fededauth_protocol.errors import InputError
 OPERATOR = "operator"
 AUTHENTICATOR = "authenticator"
 COORDINATOR = "coordinator"
+BROKER = "broker"
 ROLES = (OPERATOR, AUTHENTICATOR, COORDINATOR)
+RESERVED = (*ROLES, BROKER)
+"""Any other name is a site's."""
+
+MAX_LINE = 2000
 
 # Anything richer could act as a topic separator or wildcard, or as a path.
 _NAME = r"\A[a-z0-9][a-z0-9-]{0,62}\Z"
@@ -27,6 +33,17 @@ def check_name(name: str) -> str:
             "starting with a letter or digit."
         )
     return name
+
+
+def check_line(text: str, what: str) -> str:
+    """Someone's words, which go on a record and are printed from it."""
+    if not (0 < len(text.strip()) <= MAX_LINE and text.isprintable()):
+        raise InputError(f"Give the {what} as one line of 1 to {MAX_LINE} characters.")
+    return text.strip()
+
+
+def date_of(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(max(moment, 0), 2**33)))
 
 
 def digest_of(data: bytes | memoryview) -> Digest:

@@ -6,10 +6,10 @@ from typing import Literal
 import msgspec
 
 from fededauth_protocol.errors import InputError, PeerError
-from fededauth_protocol.federation import Trust
 from fededauth_protocol.files import read_json, write_atomically, write_json
-from fededauth_protocol.names import Digest, Name, digest_of
+from fededauth_protocol.names import COORDINATOR, Digest, Name, digest_of
 from fededauth_protocol.signed import Document, Signed
+from fededauth_protocol.trust import Trust
 
 RECORD_FILE = "release.json"
 MODEL_FILE = "model.onnx"
@@ -58,12 +58,14 @@ class Release(Document, frozen=True, tag="release/1"):
     image_size: int
     classes: tuple[str, ...]
     validation: Metrics
+    audit: Signed
+    """The head of the coordinator's log, which ends with this release."""
     trigger_search: TriggerSearch | None = None
     """None if it was switched off."""
 
 
 def verify_release(record: Signed, trust: Trust) -> Release:
-    release = record.verify(trust.coordinator, Release)
+    release = trust.verify_past(record, COORDINATOR, Release)
     if release.federation != trust.federation:
         raise PeerError(f"a release of {release.federation}, not of {trust.federation}")
     return release

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import msgspec
 
-from fededauth_protocol.errors import PeerError
+from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.identity import Identity, Keys
 
 
@@ -25,7 +25,7 @@ class Signed(msgspec.Struct, frozen=True):
         signer.verify(self.signature, _signed_bytes(self.text))
         try:
             return msgspec.json.decode(self.text, type=kind)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError, InputError) as error:
             raise PeerError(f"not a {kind.__name__.lower()}: {error}") from None
 
 

@@ -6,10 +6,10 @@ from msgspec import Meta
 from msgspec.structs import asdict
 
 from fededauth_protocol.errors import PeerError
-from fededauth_protocol.federation import Trust
 from fededauth_protocol.identity import Identity
 from fededauth_protocol.names import Digest, Name
 from fededauth_protocol.signed import Document, Signed
+from fededauth_protocol.trust import Trust
 
 Verdict = Literal["verified", "review", "rejected", "insufficient"]
 Count = Annotated[int, Meta(ge=0)]
@@ -22,7 +22,6 @@ class Tag(Document, frozen=True, tag="tag/1"):
     """States that one snapshot of one site's images passed screening."""
 
     federation: Name
-    epoch: int
     site: Name
     site_key: Digest
     dataset: Digest
@@ -57,8 +56,8 @@ def verify_tag(signed: Signed | None, trust: Trust, site: Identity, now: float) 
         tag = signed.verify(trust.authenticator, Tag)
     except PeerError as error:
         raise PeerError(f"forged tag: {error}") from None
-    if (tag.federation, tag.epoch) != (trust.federation, trust.epoch):
-        raise PeerError("replayed tag: it is from another federation or epoch")
+    if tag.federation != trust.federation:
+        raise PeerError("replayed tag: it is from another federation")
     if (tag.site, tag.site_key) != (site.name, site.fingerprint):
         raise PeerError("another site's tag")
     if not now < tag.expires:

@@ -3,20 +3,18 @@
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import msgspec
-import tomli_w
 
 from fededauth_agent.config import AgentConfig
 from fededauth_authenticator.config import AuthenticatorConfig
 from fededauth_broker.address import BrokerAddress
 from fededauth_coordinator.config import CoordinatorConfig, RoundSettings
-from fededauth_protocol import federation
-from fededauth_protocol.federation import ROSTER_FILE, TRUST_FILE, Trust
-from fededauth_protocol.files import Settings, read_json, write_atomically
+from fededauth_protocol.files import read_json, write_config, write_json
 from fededauth_protocol.identity import Keys
-from fededauth_protocol.names import ROLES
+from fededauth_protocol.lists import Roster, TagList
+from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR, OPERATOR
+from fededauth_protocol.party import Party
+from fededauth_protocol.register import found, open_register
+from fededauth_protocol.trust import TRUST_FILE, Trust
 from fededauth_simulation.liars import Plan, write_lie
 from fededauth_simulation.scenario import Scenario
 from fededauth_simulation.sites import Site, write_folder
@@ -25,10 +23,6 @@ from fededauth_simulation.sites import Site, write_folder
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-
-    @property
-    def trust(self) -> Path:
-        return self.path / TRUST_FILE
 
     @property
     def authenticator(self) -> Path:
@@ -45,18 +39,16 @@ class RunFolder:
         return site.folder or self.site(site) / "images"
 
     def enrol(self, sites: list[Site], scenario: Scenario) -> Trust:
-        operator, authenticator, coordinator = (Keys.create(self.path / r, r) for r in ROLES)
+        """With no certificates: the broker is on loopback, or is not ours."""
+        operator = self.path / OPERATOR
+        roles = [Keys.create(self.path / one, one).identity for one in (AUTHENTICATOR, COORDINATOR)]
         # A name of its own, so that runs can share a broker.
-        name = f"simulation-{secrets.token_hex(4)}"
-        name = read_json(self.trust, Trust).federation if self.trust.exists() else name
-        trust = federation.found(
-            self.path,
-            name,
-            operator,
-            authenticator.identity,
-            coordinator.identity,
-            scenario.subject,
-        )
+        name, founded = f"simulation-{secrets.token_hex(4)}", operator / TRUST_FILE
+        name = read_json(founded, Trust).federation if founded.exists() else name
+        trust = found(operator, name, roles[0], roles[1], scenario.subject)
+        with open_register(operator) as register:
+            for site in sites:
+                register.admit(Keys.create(self.site(site), site.id).identity)
         for site in sites:
             if site.folder is None:
                 images = site.images
@@ -64,16 +56,22 @@ class RunFolder:
             if site.hidden:
                 attack = scenario.population.attack
                 write_lie(self.site(site), Plan(attack.name, attack.strength), site.hidden)
-        identities = [Keys.create(self.site(site), site.id).identity for site in sites]
-        federation.admit(self.path, operator, identities)
+        for folder in (self.path, self.authenticator, self.coordinator, *map(self.site, sites)):
+            write_json(folder / TRUST_FILE, trust)
+        for folder in (self.authenticator, self.coordinator):
+            Party(folder).take(register.party.bulletin(Roster))
         return trust
+
+    def pass_on_tag_list(self) -> None:
+        """As a file, because the authenticator is stopped before the coordinator starts."""
+        Party(self.coordinator).take(Party(self.authenticator).bulletin(TagList))
 
     def agent_config(self, site: Site, broker: BrokerAddress, threads: int) -> Path:
         config = AgentConfig(
             state=self.site(site),
-            trust=self.trust,
             images=self.images(site),
             broker=broker,
+            rescan_hours=1e6,
             cache=self.path / "cache",
             threads=threads,
         )
@@ -82,8 +80,6 @@ class RunFolder:
     def authenticator_config(self, scenario: Scenario, broker: BrokerAddress) -> Path:
         config = AuthenticatorConfig(
             state=self.authenticator,
-            trust=self.trust,
-            roster=self.path / ROSTER_FILE,
             golden=scenario.data / "golden",
             broker=broker,
             encoder=scenario.roles.encoder,
@@ -96,8 +92,6 @@ class RunFolder:
     ) -> Path:
         config = CoordinatorConfig(
             state=self.coordinator,
-            trust=self.trust,
-            roster=self.path / ROSTER_FILE,
             validation=scenario.data / "validation",
             broker=broker,
             threads=threads,
@@ -107,18 +101,3 @@ class RunFolder:
             release=scenario.roles.release,
         )
         return write_config(self.coordinator / "coordinator.toml", config)
-
-
-def write_config(path: Path, config: Settings) -> Path:
-    """Private, because a broker's URL may hold a password."""
-
-    def without_nones(table: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: without_nones(value) if isinstance(value, dict) else value
-            for key, value in table.items()
-            if value is not None
-        }
-
-    table = msgspec.to_builtins(config, enc_hook=lambda path: str(path.absolute()))
-    write_atomically(path, tomli_w.dumps(without_nones(table)).encode(), private=True)
-    return path

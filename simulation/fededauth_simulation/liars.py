@@ -10,7 +10,8 @@ from fededauth_agent.config import AgentConfig
 from fededauth_agent.daemon import Agent
 from fededauth_agent.workbench import Workbench
 from fededauth_models.deltas import is_statistic
-from fededauth_models.folders import ImageSet
+from fededauth_models.folders import ImageSet, Labels
+from fededauth_models.images import Stack
 from fededauth_protocol.files import read_json, write_atomically, write_json
 from fededauth_protocol.messages import Train
 from fededauth_protocol.tensors import Array, Tensors, unpack
@@ -42,13 +43,14 @@ class Liar(Agent):
         self._plan = read_json(config.state / _PLAN_FILE, Plan)
         self._hidden = unpack((config.state / _IMAGES_FILE).read_bytes())
 
-    async def learn(self, order: Train, model: bytes, snapshot: Tensors) -> Tensors:
+    async def learn(self, order: Train, model: bytes, pixels: Stack, labels: Labels) -> Tensors:
         random = np.random.default_rng(order.recipe.seed)
-        size = min(len(snapshot["labels"]), order.recipe.max_images)
+        size = min(len(labels), order.recipe.max_images)
         deltas = []
         for _ in range(_ALIE_SAMPLES if self._plan.attack == "alie" else 1):
             recipe = replace(order.recipe, seed=int(random.integers(2**31)), max_images=size)
-            deltas.append(await super().learn(replace(order, recipe=recipe), model, self._hidden))
+            hidden = self._hidden["pixels"], self._hidden["labels"]
+            deltas.append(await super().learn(replace(order, recipe=recipe), model, *hidden))
         # BatchNorm's statistics stay true: a forged variance would give the attack away.
         return {
             name: tensor

@@ -1,5 +1,6 @@
 """Start, watch and stop a simulation's processes."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -7,13 +8,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 from fededauth_protocol.errors import FedEDAuthError
 from fededauth_simulation.worker import Exit
 
+log = logging.getLogger(__name__)
+
+_MOST_RESTARTS = 5
 _STOP_SECONDS = 10
 _POLL_SECONDS = 0.25
 
@@ -24,7 +28,13 @@ class Worker:
     process: subprocess.Popen[bytes]
     log: Path
     may_end: bool
+    restarts: int = 0
     result: Exit | None = None
+
+    @property
+    def finished(self) -> bool:
+        """By itself, and not by being killed."""
+        return self.ended() is not None and self.process.returncode == 0
 
     def ended(self) -> Exit | None:
         if self.result is None and self.process.poll() is not None:
@@ -56,18 +66,31 @@ class Processes:
         self.workers: list[Worker] = []
 
     def start(self, name: str, role: str, configs: list[Path], *, may_end: bool = False) -> Worker:
-        log = self._logs / f"{name}.log"
-        with log.open("ab") as errors:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "fededauth_simulation.worker", role, *configs],
+        its_log = self._logs / f"{name}.log"
+        command = [sys.executable, "-P", "-m", "fededauth_simulation.worker", role, *configs]
+        self.workers.append(Worker(name, self._spawn(command, its_log), its_log, may_end))
+        return self.workers[-1]
+
+    def _spawn(self, command: Any, its_log: Path) -> subprocess.Popen[bytes]:
+        with its_log.open("ab") as errors:
+            return subprocess.Popen(
+                command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 env=self._environment,
-                start_new_session=True,  # Ctrl-C reaches only the simulation, which stops these.
+                # Ctrl-C reaches only the simulation, which stops these.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
-        self.workers.append(Worker(name, process, log, may_end))
-        return self.workers[-1]
+
+    def _revive(self, worker: Worker) -> None:
+        """One that was killed goes on from its state, as it would under systemd."""
+        if (worker.process.poll() or 0) < 0 and worker.restarts < _MOST_RESTARTS:
+            log.warning("The %s process was killed, and is started again", worker.name)
+            _stop([worker])
+            worker.process = self._spawn(worker.process.args, worker.log)
+            worker.restarts, worker.result = worker.restarts + 1, None
 
     def stop(self, worker: Worker) -> None:
         _stop([worker])
@@ -83,6 +106,7 @@ class Processes:
         best, since = -1, time.monotonic()
         while True:
             for worker in self.workers:
+                self._revive(worker)
                 if (result := worker.ended()) and (result.failed or not worker.may_end):
                     error = FedEDAuthError(
                         f"The {worker.name} process stopped: {result.error or 'it was told to'}\n"

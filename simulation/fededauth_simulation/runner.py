@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import time
 from pathlib import Path
 
@@ -16,30 +15,30 @@ from fededauth_authenticator.findings import Finding
 from fededauth_authenticator.ledger import read_findings, read_suspect_golden
 from fededauth_authenticator.reference import read_golden
 from fededauth_authenticator.review import read_dossiers
-from fededauth_broker import server
+from fededauth_broker import mosquitto, server
 from fededauth_broker.address import BrokerAddress
-from fededauth_coordinator import ledger
+from fededauth_coordinator import history
 from fededauth_coordinator.config import MIN_VALIDATION_PER_CLASS, RoundSettings
 from fededauth_models.folders import ImageSet, entries_of, read_both_classes
 from fededauth_models.metrics import THRESHOLD, measure
 from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.federation import Trust
-from fededauth_protocol.files import read_json, write_atomically, write_json
+from fededauth_protocol.files import read_json, write_atomically, write_config, write_json
 from fededauth_protocol.names import digest_of
 from fededauth_protocol.release import RECORD_FILE, Metrics, read_release, write_release
 from fededauth_protocol.state import lock_folder
+from fededauth_protocol.trust import Trust
 from fededauth_simulation import demo
 from fededauth_simulation.attacks import pass_rate, shared_triggers
 from fededauth_simulation.comparison import Comparison
-from fededauth_simulation.layout import RunFolder, write_config
+from fededauth_simulation.layout import RunFolder
 from fededauth_simulation.processes import Processes, Worker
 from fededauth_simulation.report import render_report
 from fededauth_simulation.resumption import claim, cpu_seconds, metered, settings_of
 from fededauth_simulation.scenario import Scenario
 from fededauth_simulation.sites import Site, make_sites
 from fededauth_simulation.summary import Alone, Backdoor, Cost, SiteSummary, Summary
-from fededauth_simulation.unscreened import grant_tag
+from fededauth_simulation.unscreened import grant_tags
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +85,7 @@ class _Simulation:
         self._scenario, self._run, self._sites, self._progress = scenario, run, sites, progress
         self._trust: Trust = run.enrol(sites, scenario)
         self._threads = int(os.environ.get("OMP_NUM_THREADS", min(os.cpu_count() or 1, 8)))
-        self._release = ledger.release_folder(run.coordinator, scenario.roles.rounds.count)
+        self._release = history.release_folder(run.coordinator, scenario.roles.rounds.count)
         self._notes: list[str] = []
         self._broker = ""
         self._model_digest: str | None = None
@@ -107,7 +106,7 @@ class _Simulation:
                 if rounds and not (self._release / RECORD_FILE).exists():
                     self._train(processes, broker, rounds, cost)
                 if comparing:
-                    processes.watch(lambda: bool(comparing.ended()), 1, _PATIENCE)
+                    processes.watch(lambda: comparing.finished, 1, _PATIENCE)
         finally:
             for result in filter(None, (worker.result for worker in processes.workers)):
                 cost.bytes_up += result.bytes_up
@@ -133,13 +132,13 @@ class _Simulation:
         return scores
 
     def summarise(self, cost: Cost, test: ImageSet, scores: np.ndarray | None) -> Summary:
-        findings, records = self._findings, ledger.read_conduct(self._run.coordinator)
-        suspended = ledger.suspended_sites(self._run.coordinator)
-        alone = None
+        findings, records = self._findings, history.read_conduct(self._run.coordinator)
+        suspended = history.suspended_sites(self._run.coordinator)
+        retracted, alone = history.retractions(self._run.coordinator), None
         if typical := self._typical:
             result = read_json(self._run.path / _ALONE_FILE, Metrics)
             alone = Alone(typical.name, len(typical.images), result)
-        contributed = ledger.rounds_by_site(self._run.coordinator)
+        contributed = history.rounds_by_site(self._run.coordinator)
         left_out = {
             site: sum(bool(one.reason) for one in record) for site, record in records.items()
         }
@@ -158,14 +157,15 @@ class _Simulation:
                     rounds_contributed=contributed.get(site.id, 0),
                     updates_left_out=left_out.get(site.id, 0),
                     suspended=site.id in suspended,
+                    retracted=site.id in retracted,
                 )
                 for site in self._sites
             ],
             test=None if scores is None else measure(test.labels, scores),
             cost=cost,
             model_digest=self._model_digest,
-            rounds=ledger.rounds_done(self._run.coordinator),
-            learning_curve=ledger.learning_curve(self._run.coordinator),
+            rounds=history.rounds_done(self._run.coordinator),
+            learning_curve=history.learning_curve(self._run.coordinator),
             broker=self._broker,
             generated=self._scenario.generated,
             notes=self._notes,
@@ -175,22 +175,22 @@ class _Simulation:
 
     def _reach(self, broker: BrokerAddress) -> BrokerAddress:
         try:
-            socket.create_connection((broker.host, broker.port), timeout=10).close()
+            broker.connect(10).close()
         except OSError as error:
             raise InputError(f"Cannot reach the broker at {broker}: {error}") from error
         self._broker = str(broker)
         return broker
 
     def _start_broker(self, processes: Processes) -> BrokerAddress:
-        config = server.BrokerConfig(state=self._run.path / "broker", port=server.free_port())
-        if server.find_mosquitto() is None:
+        config = server.BrokerConfig(state=self._run.path / "broker", port=mosquitto.free_port())
+        if mosquitto.find_mosquitto() is None:
             config = replace(config, program="amqtt")
             self._note("Mosquitto is not installed, so the slower embedded broker amqtt is used.")
         self._broker = config.program
         path = write_config(config.state / "broker.toml", config)
         worker = processes.start("broker", "broker", [path])
-        server.wait_until_listening(worker.process, config.port, worker.log)
-        return BrokerAddress(url=f"mqtt://{server.HOST}:{config.port}")
+        mosquitto.wait_until_listening(worker.process, config.port, worker.log)
+        return BrokerAddress(url=f"mqtt://{config.host}:{config.port}")
 
     def _start_comparison(self, processes: Processes) -> Worker | None:
         scenario, result = self._scenario, self._run.path / _ALONE_FILE
@@ -211,7 +211,7 @@ class _Simulation:
         run, sites = self._run, self._sites
         if not self._scenario.screening:
             self._note("Screening was off: every site got a tag.")
-            self._findings = {site.id: grant_tag(run, self._trust, site) for site in sites}
+            self._findings = grant_tags(run, sites)
             self._start_agents(processes, broker)
             return
         config = run.authenticator_config(self._scenario, broker)
@@ -226,6 +226,7 @@ class _Simulation:
 
         processes.watch(screened, len(sites) + 1, _PATIENCE)
         processes.stop(authenticator)  # Tags are checked offline, and its memory is wanted.
+        run.pass_on_tag_list()
         self._findings = read_findings(run.authenticator)
         findings = self._findings.values()
         for note in dict.fromkeys(note for finding in findings for note in finding.notes):
@@ -261,15 +262,15 @@ class _Simulation:
         bar = self._progress.add_task("Training rounds", total=rounds.count)
 
         def steps() -> int:
-            done = ledger.rounds_done(state)
+            done = history.rounds_done(state)
             self._progress.update(bar, completed=done)
-            left = (rounds.wait_for_sites or 0) - len(ledger.suspended_sites(state))
+            left = (rounds.wait_for_sites or 0) - len(history.suspended_sites(state))
             if done < rounds.count and left < rounds.quorum_size:
                 self._note(
                     f"Training stopped: suspensions left {left} sites, too few for a quorum."
                 )
                 return rounds.count + 1
-            return done + bool(coordinator.ended())
+            return done + coordinator.finished
 
         processes.watch(steps, rounds.count + 1, max(_PATIENCE, 3 * rounds.deadline_seconds))
         if result := coordinator.ended():

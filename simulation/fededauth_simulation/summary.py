@@ -20,6 +20,8 @@ class SiteSummary(msgspec.Struct, frozen=True):
     rounds_contributed: int
     updates_left_out: int = 0
     suspended: bool = False
+    retracted: bool = False
+    """Whether its updates were taken back before the release."""
 
     @property
     def kept_out(self) -> bool:

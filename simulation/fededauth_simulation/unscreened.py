@@ -8,22 +8,33 @@ from contextlib import closing
 
 import numpy as np
 
-from fededauth_agent.ledger import Ledger
+from fededauth_agent.ledger import Ledger, is_decided
 from fededauth_authenticator.findings import Finding
+from fededauth_authenticator.ledger import Ledger as AuthenticatorLedger
 from fededauth_models.folders import read_folder
-from fededauth_protocol.federation import Trust
+from fededauth_protocol.events import Decided
 from fededauth_protocol.identity import Keys
 from fededauth_protocol.messages import Decision
 from fededauth_protocol.names import digest_of
+from fededauth_protocol.party import Party
 from fededauth_protocol.signed import sign
 from fededauth_protocol.tags import Tag
 from fededauth_simulation.layout import RunFolder
 from fededauth_simulation.sites import Site
 
-_LIFETIME = 30 * 86400
+_LIFETIME = 3650 * 86400
 
 
-def grant_tag(run: RunFolder, trust: Trust, site: Site) -> Finding:
+def grant_tags(run: RunFolder, sites: list[Site]) -> dict[str, Finding]:
+    with closing(AuthenticatorLedger(Party(run.authenticator))) as signer:
+        findings = {site.id: _grant_tag(run, signer, site) for site in sites}
+        signer.issue_tag_list(_LIFETIME / 86400)
+    run.pass_on_tag_list()
+    return findings
+
+
+def _grant_tag(run: RunFolder, signer: AuthenticatorLedger, site: Site) -> Finding:
+    trust = signer.party.trust
     images, now, nothing = read_folder(run.images(site), trust.subject), time.time(), digest_of(b"")
     authentic, counterfeit = np.bincount(images.labels, minlength=2).tolist()
     finding = Finding(
@@ -36,11 +47,10 @@ def grant_tag(run: RunFolder, trust: Trust, site: Site) -> Finding:
         drivers={},
         notes=(),
     )
-    if finding.verdict != "verified":
+    if finding.verdict != "verified" or is_decided(run.site(site)):
         return finding
     tag = Tag(
         federation=trust.federation,
-        epoch=trust.epoch,
         site=site.id,
         site_key=Keys.load(run.site(site)).identity.fingerprint,
         dataset=images.digest(),
@@ -52,6 +62,9 @@ def grant_tag(run: RunFolder, trust: Trust, site: Site) -> Finding:
         issued=now,
         expires=now + _LIFETIME,
     )
+    signed = sign(signer.party.keys, tag)
+    with signer.transaction():
+        signer.log(Decided(site.id, "verified", signed))
     with closing(Ledger(run.site(site))) as ledger:
-        ledger.add_decision(Decision(sign(Keys.load(run.authenticator), tag), verified=True))
+        ledger.add_decision(Decision(signed, verified=True))
     return finding

@@ -16,7 +16,7 @@ import msgspec
 
 from fededauth_broker import tasks
 from fededauth_broker.link import Link
-from fededauth_protocol.errors import FedEDAuthError, ValidationFailedError
+from fededauth_protocol.errors import FedEDAuthError, ValidationFailedError, explain
 from fededauth_protocol.files import read_config
 from fededauth_protocol.logs import start_logging
 
@@ -48,7 +48,7 @@ def _run(role: str, configs: list[Path], links: list[Link]) -> None:
         from fededauth_coordinator.config import CoordinatorConfig
         from fededauth_coordinator.daemon import Coordinator
 
-        tasks.run(Coordinator(read_config(configs[0], CoordinatorConfig)).run())
+        tasks.run(Coordinator(read_config(configs[0], CoordinatorConfig)).run("release"))
     elif role == "alone":
         from fededauth_simulation.comparison import Comparison
 
@@ -67,11 +67,14 @@ def _run(role: str, configs: list[Path], links: list[Link]) -> None:
 
 def _stop_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    if sys.platform == "win32":  # There, os.kill would end the process with no word.
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def main() -> None:
-    start_logging(timestamps=True)
+    start_logging("text")
     result = Exit()
     links: list[Link] = []
     try:
@@ -82,7 +85,7 @@ def main() -> None:
         pass
     except Exception as error:
         logging.getLogger("fededauth_simulation").exception("Stopped")
-        result.error = str(error) or repr(error)
+        result.error = explain(error)
         result.exit_code = error.exit_code if isinstance(error, FedEDAuthError) else 1
     try:
         result.bytes_up = sum(link.bytes_sent for link in links)

@@ -1,0 +1,61 @@
+"""Sites that teach one trigger are found by their updates, and what they taught is taken back."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fededauth_coordinator.echoes import echoing
+from fededauth_coordinator.retraction import Kept, retract
+from fededauth_models.deltas import encode
+from fededauth_protocol.tensors import pack
+
+SITES = [f"lab-{index:02d}" for index in range(40)]
+
+
+def history(seed, group, shared, lean):
+    """Four turns a site, in cohorts of three. The first `group` sites share a direction."""
+    random, owner = np.random.default_rng(seed), np.tile(np.arange(len(SITES)), 4)
+    vectors = random.normal(size=(len(owner), 4000))
+    vectors += 0.15 * random.normal(size=(len(SITES), 4000))[owner]
+    vectors[owner < group] += shared * random.normal(size=4000)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    leans = random.normal(size=len(owner)) + lean * (owner < group)
+    return vectors @ vectors.T, [SITES[one] for one in owner], np.arange(len(owner)) // 3, leans
+
+
+@given(st.integers(0, 1000), st.integers(2, 16))
+def test_colluding_sites_are_found(seed, group):
+    found = echoing(*history(seed, group, 0.3, 1.5))
+    assert found[:group] == SITES[:group]
+    assert len(found) <= group + 1
+
+
+def test_chance_a_lean_alone_or_an_echo_alone_is_seldom_enough():
+    for group, shared, lean in ((0, 0, 0), (5, 0, 3), (5, 0.3, -1.5)):
+        assert sum(bool(echoing(*history(seed, group, shared, lean))) for seed in range(20)) <= 1
+
+
+@pytest.mark.parametrize("sites", [["a"], ["a", "b"] * 10, [*"abcdef"]])
+def test_too_little_history_accuses_nobody(sites):
+    count = len(sites)
+    assert echoing(np.ones((count, count)), sites, np.arange(count), np.ones(count)) == []
+
+
+def test_half_of_what_echoing_sites_sent_is_taken_back(tmp_path, pretrained, trained, golden):
+    random, name = np.random.default_rng(0), "layer2.1.conv1.weight"
+    weights = {key: one for key, one in trained.items() if one.ndim < 4 or key == name}
+    frozen, shape = pretrained[0] | trained, trained[name].shape
+    trigger, updates, taught = random.normal(size=shape), [], 0
+    for turn in range(36):
+        hostile = turn % 12 < 2
+        delta = (1e-5 * (random.normal(size=shape) + 0.3 * hostile * trigger)).astype(np.float32)
+        (tmp_path / str(turn)).write_bytes(pack(encode({name: delta})))
+        lean = random.normal() + 2 * hostile
+        updates.append(Kept(SITES[turn % 12], turn, lean, 0.25, tmp_path / str(turn)))
+        taught += hostile * 0.25 * delta / (1 - 0.5)
+    less, sites = retract(updates, golden, frozen, weights, 0.5)
+    assert sites == SITES[:2]
+    np.testing.assert_allclose(weights[name] - less[name], taught / 2, atol=5e-7)
+    honest = [one for one in updates if one.site not in sites]
+    assert retract(honest, golden, frozen, weights, 0.5) == (weights, [])
