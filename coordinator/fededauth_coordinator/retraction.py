@@ -18,7 +18,7 @@ from fededauth_protocol.tensors import Array, Tensors
 
 log = logging.getLogger(__name__)
 
-PORTIONS = (0.5, 0.35, 0.25)
+PORTIONS = (0.4, 0.3)
 """Of the updates. Honest sites have long since made up for their side effects, so taking back all
 would do harm. The first is taken that raises the log-loss by less than `_TOLERATED`."""
 _TOLERATED = 0.05
