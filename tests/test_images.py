@@ -136,3 +136,14 @@ def test_a_federation_names_its_classes_and_sets_the_size(tmp_path, classes, fol
 def test_a_class_name_must_suit_a_folder(name):
     with pytest.raises(InputError, match="class"):
         Subject(classes=("good", name))
+
+
+def test_a_few_bytes_that_claim_many_pixels_are_not_decoded(tmp_path):
+    Image.new("L", (4000, 3000)).save(tmp_path / "blank.png")
+    assert not read_image(tmp_path / "blank.png", 32).any()
+    Image.new("RGB", (8, 8)).save(tmp_path / "small.bmp")
+    data = bytearray((tmp_path / "small.bmp").read_bytes())
+    data[18:26] = 2 * (12_000).to_bytes(4, "little")
+    (tmp_path / "small.bmp").write_bytes(data)
+    with pytest.raises(InputError, match="too few bytes for 12000 x 12000 pixels"):
+        read_image(tmp_path / "small.bmp", 32)

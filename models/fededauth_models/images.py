@@ -14,6 +14,8 @@ Pixels = NDArray[np.uint8]
 """Height x width x 3, or a stack of those."""
 
 MAX_MEGAPIXELS = 150
+# Otherwise a few damaged bytes could ask for gigabytes. A plain PNG packs at most 1,032 to a byte.
+_ANY_FILE, _PIXELS_PER_BYTE = 2_000_000, 2000
 # Told by content, never by extension. Pillow's other formats include ones that run programs.
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
 
@@ -43,6 +45,9 @@ def read_rgba(path: Path, size: int) -> Image.Image:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
             if file.width * file.height > MAX_MEGAPIXELS * 1e6:
                 raise UnreadableImageError(path, too_large)
+            if file.width * file.height > _ANY_FILE + _PIXELS_PER_BYTE * path.stat().st_size:
+                claim = f"{file.width} x {file.height} pixels"
+                raise UnreadableImageError(path, f"damaged or blank (too few bytes for {claim})")
             file.draft(None, (4 * size, 4 * size))  # A JPEG decodes far faster at a smaller scale.
             ImageOps.exif_transpose(file, in_place=True)
             image = _to_eight_bits(file)
