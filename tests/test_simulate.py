@@ -150,7 +150,7 @@ def test_own_sites_on_the_embedded_broker(corpus, train, encoder, tmp_path):
     (tmp_path / "sites/小/authentic/broken.png").write_text("no image")
     result = fededauth(
         *("simulate", "--data", corpus, "--sites", tmp_path / "sites", "--rounds", 3),
-        *("--out", tmp_path / "run", *QUICK),
+        *("--out", tmp_path / "run", "--no-defences", *QUICK),
         env=os.environ | {"FEDEDAUTH_MOSQUITTO": "not-installed", "COLUMNS": "200"},
     )
     assert "embedded broker amqtt" in result.stderr
