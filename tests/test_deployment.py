@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import psutil
 
+from fededauth_agent.ledger import pinned_encoder
 from fededauth_broker.mosquitto import free_port
 from fededauth_coordinator.history import rounds_by_site
 from fededauth_protocol.party import Party
@@ -77,6 +78,7 @@ def test_the_guide_sets_up_a_federation(tmp_path, corpus, train, encoder):
             check["name"] for check in checked["checks"]
         }
         assert "Never: a photo" in run("agent", "preview", "-c", "lab-b.toml", "--out", "sent")
+        assert pinned_encoder(tmp_path / "lab-b") == encoder.digest
         assert status("authenticator.toml")[0]["missing"]["lab-b"] == "it has sent nothing"
         run("agent", "run", "--config", "lab-b.toml", "--until", "release", seconds=120)
         (stored,) = (

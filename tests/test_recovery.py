@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import time
+import tracemalloc
 from contextlib import closing
 from itertools import count
 
@@ -151,7 +152,7 @@ def test_a_reconnect_at_any_step_of_a_round_is_survived(federation, stage):
     assert history.rounds_by_site(federation.folder / "coordinator") == {"lab-a": 5, "lab-b": 5}
 
 
-def test_disk_and_descriptors_level_off(federation, stage):
+def test_memory_disk_and_descriptors_level_off(federation, stage):
     coordinator, *sites = stage()
     folder, process = federation.folder / "coordinator", psutil.Process()
 
@@ -161,13 +162,20 @@ def test_disk_and_descriptors_level_off(federation, stage):
             await asyncio.gather(*(site.take_turn(1) for site in sites))
         await until(lambda: not sites[0].orders.empty())
         files = [file for file in folder.rglob("*") if file.is_file() and "state" not in file.name]
-        return len(files), process.num_fds(), len(asyncio.all_tasks())
+        gc.collect()
+        megabytes = tracemalloc.get_traced_memory()[0] / 1e6  # An update is 2.8, a model 10.
+        return len(files), process.num_fds(), len(asyncio.all_tasks()), megabytes
 
     async def script():
         return await after(3), await after(12)
 
-    early, late = play(script(), coordinator, *sites)
-    assert all(after <= before + 2 for before, after in zip(early, late, strict=True))
+    tracemalloc.start()
+    try:
+        early, late = play(script(), coordinator, *sites)
+    finally:
+        tracemalloc.stop()
+    assert all(after <= before + 2 for before, after in zip(early[:3], late[:3], strict=True))
+    assert 10 < late[3] < early[3] + 20  # One update kept in each round would add 34.
 
 
 def test_a_backup_of_a_running_role_restores_whole(federation, stage, tmp_path, broker):

@@ -1,17 +1,19 @@
 import numpy as np
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fededauth_models.classifier import Classifier, starting_weights
-from fededauth_models.deltas import check_delta, encode
+from fededauth_models.deltas import check_delta, decode, encode
 from fededauth_models.muon import orthogonalise
 from fededauth_models.recipes import TrainingSettings
 from fededauth_models.training import deal_batches
 from fededauth_models.winograd import Winograd
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.messages import Recipe
+from fededauth_protocol.tensors import pack, unpack
 
 RECIPE = Recipe(learning_rate=6e-4, batch_size=16, epochs=1, max_images=256, seed=0)
 
@@ -80,6 +82,18 @@ def test_batches_are_as_many_as_the_recipe_says_and_as_even_as_can_be(ones, zero
     assert min(map(len, batches)) >= 2
     if 8 * min(ones, zeros) >= recipe.max_images:
         assert all(abs(2 * int(labels[batch].sum()) - len(batch)) <= 2 for batch in batches)
+
+
+def test_batchnorm_counters_keep_their_shape_and_type(trainer, pretrained, train):
+    frozen, model = pretrained
+    delta = trainer.train(model, train.pixels[:4], train.labels[:4], RECIPE)
+    sent = decode(unpack(pack(encode({name: model[name] + delta[name] for name in model}))))
+    state = Classifier(unpack(pack(frozen)) | sent).resnet.state_dict()
+    counters = [tensor for name, tensor in state.items() if name.endswith("num_batches_tracked")]
+    assert [(one.shape, one.dtype) for one in counters] == [((), torch.int64)] * 20
+    timm.create_model("resnet18", num_classes=2).load_state_dict(state, strict=True)
+    counter = unpack(pack({"counter": np.array(7, np.int64)}))["counter"]
+    assert (counter.shape, counter.dtype, counter) == ((), np.int64, 7)
 
 
 def test_weights_of_another_network_are_refused(pretrained):

@@ -12,10 +12,10 @@ from fededauth_protocol.auditing import verify_head
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import read_json, write_json
 from fededauth_protocol.messages import Decision
-from fededauth_protocol.names import Digest, digest_of
+from fededauth_protocol.names import Digest
 from fededauth_protocol.release import RECORD_FILE
 from fededauth_protocol.signed import Signed
-from fededauth_protocol.state import State, query
+from fededauth_protocol.state import State, json_text, query
 from fededauth_protocol.trust import Trust
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ CREATE TABLE IF NOT EXISTS decisions (
 CREATE TABLE IF NOT EXISTS releases (
     id INTEGER PRIMARY KEY,
     model TEXT NOT NULL UNIQUE,
-    record TEXT NOT NULL,
-    withdrawn INTEGER NOT NULL
+    record TEXT NOT NULL
 );
+CREATE TABLE IF NOT EXISTS withdrawn (model TEXT PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS embeddings (
     dataset TEXT NOT NULL,
     encoder TEXT NOT NULL,
@@ -44,27 +44,33 @@ CREATE TABLE IF NOT EXISTS datasets (
     files TEXT NOT NULL  -- a JSON list; an image's id is its place in it
 )
 """
+_STANDING = "FROM releases WHERE model NOT IN withdrawn ORDER BY id DESC"
+_LATEST_TAG = "SELECT document FROM decisions WHERE verified ORDER BY id DESC LIMIT 1"
 _PINNED = "SELECT digest FROM encoders ORDER BY id DESC LIMIT 1"
 
 
 class Ledger(State):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, _SCHEMA)
+        self._heads: dict[str, Signed] = {}
 
     def add_dataset(self, images: ImageSet) -> Digest:
-        snapshot = images.snapshot()
-        if not self.blobs.holds(digest := digest_of(snapshot)):
-            self.blobs.put(snapshot)
+        digest = self.blobs.put(images.snapshot())
         with self.database:
             self.database.execute(
                 "INSERT OR REPLACE INTO datasets VALUES (NULL, ?, ?)",
-                (digest, msgspec.json.encode(images.files).decode()),
+                (digest, json_text(images.files)),
             )
         self._prune()
         return digest
 
     def pinned_encoder(self) -> Digest | None:
         return next(iter(self.column(_PINNED)), None)
+
+    def pin_encoder(self, encoder: Digest) -> None:
+        if encoder != self.pinned_encoder():
+            with self.database:
+                self.database.execute("INSERT INTO encoders VALUES (NULL, ?)", (encoder,))
 
     def embedded(self, encoder: Digest) -> tuple[Digest, Digest] | None:
         """The last snapshot that this encoder saw, and the blob of its embeddings."""
@@ -75,9 +81,8 @@ class Ledger(State):
     def add_embeddings(self, dataset: Digest, encoder: Digest, data: bytes) -> None:
         """Running an encoder pins it."""
         row = (dataset, encoder, self.blobs.put(data))
+        self.pin_encoder(encoder)
         with self.database:
-            if encoder != self.pinned_encoder():
-                self.database.execute("INSERT INTO encoders VALUES (NULL, ?)", (encoder,))
             self.database.execute("DELETE FROM embeddings")
             self.database.execute("INSERT INTO embeddings VALUES (?, ?, ?)", row)
         self._prune()
@@ -94,7 +99,10 @@ class Ledger(State):
 
     def witness(self, signed: Signed, trust: Trust) -> None:
         """Keep the newest head of a role's log. One that the log has lost is kept for good."""
+        if signed in self._heads.values():
+            return
         head = verify_head(signed, trust)
+        self._heads[head.role] = signed
         path = self.folder / HEADS_FOLDER / f"{head.role}.json"
         if path.exists():
             earlier = read_json(path, Signed)
@@ -107,16 +115,14 @@ class Ledger(State):
         write_json(path, signed)
 
     def latest_tag(self) -> Signed | None:
-        row = self.database.execute(
-            "SELECT document FROM decisions WHERE verified ORDER BY id DESC"
-        ).fetchone()
+        row = self.database.execute(_LATEST_TAG).fetchone()
         return msgspec.json.decode(row[0], type=Signed) if row else None
 
     def add_decision(self, decision: Decision) -> None:
         with self.database:
             self.database.execute(
                 "INSERT OR IGNORE INTO decisions VALUES (NULL, ?, ?)",
-                (decision.verified, msgspec.json.encode(decision.document).decode()),
+                (decision.verified, json_text(decision.document)),
             )
         self._prune()
 
@@ -127,21 +133,21 @@ class Ledger(State):
         )
         with self.database:
             self.database.execute(
-                "INSERT OR REPLACE INTO releases VALUES (NULL, ?, ?, 0)",
-                (model, msgspec.json.encode(record).decode()),
+                "INSERT OR REPLACE INTO releases VALUES (NULL, ?, ?)", (model, json_text(record))
             )
+            self.database.execute("DELETE FROM withdrawn WHERE model = ?", (model,))
 
     def withdraw(self, models: Collection[Digest]) -> list[Digest]:
         """Returns those that the site held as good until now."""
         held = [model for model in self.models() if model in models]
         with self.database:
-            sql = "UPDATE releases SET withdrawn = 1 WHERE model = ?"
-            self.database.executemany(sql, [(model,) for model in held])
+            sql = "INSERT OR IGNORE INTO withdrawn VALUES (?)"
+            self.database.executemany(sql, [(model,) for model in models])
         return held
 
     def models(self) -> list[Digest]:
         """Of the releases that stand, newest first."""
-        return self.column("SELECT model FROM releases WHERE NOT withdrawn ORDER BY id DESC")
+        return self.column(f"SELECT model {_STANDING}")
 
 
 def is_decided(folder: Path) -> bool:
@@ -152,9 +158,19 @@ def pinned_encoder(folder: Path) -> Digest | None:
     return next((digest for (digest,) in query(folder, _PINNED)), None)
 
 
-def latest_release(folder: Path) -> Signed | None:
-    rows = query(folder, "SELECT record FROM releases WHERE NOT withdrawn ORDER BY id DESC LIMIT 1")
+def latest_tag(folder: Path) -> Signed | None:
+    rows = query(folder, _LATEST_TAG)
     return msgspec.json.decode(rows[0][0], type=Signed) if rows else None
+
+
+def received_releases(folder: Path) -> list[Signed]:
+    """Those that stand, newest first."""
+    rows = query(folder, f"SELECT record {_STANDING}")
+    return [msgspec.json.decode(record, type=Signed) for (record,) in rows]
+
+
+def withdrawn_models(folder: Path) -> set[Digest]:
+    return {model for (model,) in query(folder, "SELECT model FROM withdrawn")}
 
 
 def files_of(folder: Path, dataset: str, ids: list[int]) -> list[str]:

@@ -1,19 +1,20 @@
 """What would leave the lab, worked out before any of it does."""
 
 import asyncio
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from fededauth_agent.config import AgentConfig
-from fededauth_agent.ledger import pinned_encoder
+from fededauth_agent.ledger import Ledger, pinned_encoder
 from fededauth_agent.screening import require_pinned
 from fededauth_agent.workbench import Workbench
 from fededauth_broker.endpoint import Endpoint
 from fededauth_broker.visit import REPLY_SECONDS, ask_each
-from fededauth_models.folders import Skipped, read_folder
-from fededauth_models.runtime import OnnxModel
+from fededauth_models.folders import read_folder
+from fededauth_models.listing import Skipped
 from fededauth_protocol.errors import FedEDAuthError, PeerError
 from fededauth_protocol.files import write_atomically
 from fededauth_protocol.messages import Hello, Terms
@@ -40,11 +41,14 @@ def preview(config: AgentConfig, out: Path | None = None) -> Preview:
     """It sends a greeting, if it has to fetch the encoder, and nothing about the photos."""
     party, bench = Party(config.state, "site"), Workbench(config.cache_folder, config.threads)
     images = read_folder(config.images, party.trust.subject)
-    encoder = config.approved_encoder or pinned_encoder(config.state)
+    encoder = pinned = config.approved_encoder or pinned_encoder(config.state)
     if encoder is None or not bench.cache.holds(encoder):
-        encoder = _fetch_encoder(config, party, bench, encoder)
-    model = OnnxModel(bench.cache.get(encoder), party.trust.image_size, config.threads)
+        encoder = _fetch_encoder(config, party, bench, pinned)
+    model = bench.load_encoder(encoder, party.trust.image_size)
     data = pack({"embeddings": model(images.pixels), "labels": images.labels})
+    if pinned is None:  # So that what leaves the lab is what was shown.
+        with closing(Ledger(config.state)) as ledger:
+            ledger.pin_encoder(encoder)
     if out:
         write_atomically(out, data, private=True)
     counts = np.bincount(images.labels, minlength=2).tolist()

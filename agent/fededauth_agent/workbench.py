@@ -18,10 +18,11 @@ from fededauth_broker.tasks import Worker
 from fededauth_models.deltas import decode
 from fededauth_models.folders import Labels
 from fededauth_models.images import Pixels, Stack
-from fededauth_models.runtime import MAX_MODEL_BYTES, OnnxModel
+from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.messages import Blob, Recipe
 from fededauth_protocol.names import Digest
+from fededauth_protocol.release import MAX_MODEL_BYTES
 from fededauth_protocol.state import BlobStore
 from fededauth_protocol.tensors import Array, Tensors, unpack
 
@@ -34,17 +35,13 @@ T = TypeVar("T")
 class Pace:
     """Called between steps of a job. It rests in proportion, and ends a job that nobody awaits."""
 
-    def __init__(self, share: float) -> None:
-        self._share, self._since = share, time.monotonic()
-        self.abandoned = threading.Event()
-
-    def start(self) -> None:
-        self._since = time.monotonic()
+    def __init__(self, share: float, abandoned: threading.Event) -> None:
+        self._share, self._abandoned, self._since = share, abandoned, time.monotonic()
 
     def __call__(self) -> None:
-        if self.abandoned.wait((time.monotonic() - self._since) * (1 / self._share - 1)):
+        if self._abandoned.wait((time.monotonic() - self._since) * (1 / self._share - 1)):
             raise CancelledError
-        self.start()
+        self._since = time.monotonic()
 
 
 class Workbench:
@@ -69,7 +66,7 @@ class Workbench:
         snapshot: Snapshot,
         earlier: tuple[Snapshot, Array] | None = None,
     ) -> Array:
-        model = await self._worker.call(self._load_encoder, encoder, image_size)
+        model = await self._worker.call(self.load_encoder, encoder, image_size)
 
         async def embed(pixels: Pixels) -> Array:
             return await self._paced(lambda _: model(pixels))
@@ -92,10 +89,10 @@ class Workbench:
         return await self._paced(job)
 
     async def _paced(self, job: Callable[[Pace], T]) -> T:
-        pace = Pace(self._cpu_share)
+        abandoned = threading.Event()
 
         def run() -> T:
-            pace.start()
+            pace = Pace(self._cpu_share, abandoned)
             result = job(pace)
             pace()
             return result
@@ -103,9 +100,9 @@ class Workbench:
         try:
             return await self._worker.call(run)
         finally:
-            pace.abandoned.set()
+            abandoned.set()
 
-    def _load_encoder(self, digest: Digest, image_size: int) -> OnnxModel:
+    def load_encoder(self, digest: Digest, image_size: int) -> OnnxModel:
         if self._encoder is None or self._encoder[0] != digest:
             try:
                 model = OnnxModel(self.cache.get(digest), image_size, self._threads)

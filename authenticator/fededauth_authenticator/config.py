@@ -12,6 +12,9 @@ from fededauth_protocol.files import Settings
 Weight = Annotated[float, Meta(ge=0, le=1e6)]
 Positive = Annotated[float, Meta(gt=0, le=1e3)]
 
+REJECT_FACTOR = 1e-3
+"""A site is rejected at this share of the false-flag rate. Between the two it goes to review."""
+
 
 class EncoderSettings(Settings, frozen=True):
     name: str = "vit_small_patch16_224.dino"

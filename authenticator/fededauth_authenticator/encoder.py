@@ -10,10 +10,11 @@ import platformdirs
 
 from fededauth_authenticator.config import EncoderSettings
 from fededauth_models.foreign import with_preprocessing
-from fededauth_models.runtime import MAX_MODEL_BYTES, OnnxModel
+from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.files import write_atomically
 from fededauth_protocol.names import Digest, digest_of
+from fededauth_protocol.release import MAX_MODEL_BYTES
 from fededauth_protocol.state import BlobStore
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from fededauth_models.folders import Skipped
+from fededauth_models.listing import Skipped
 from fededauth_protocol.tags import Verdict
 from fededauth_protocol.tensors import Array, pack, unpack
 

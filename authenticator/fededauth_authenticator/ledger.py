@@ -14,7 +14,7 @@ from fededauth_protocol.messages import Decision
 from fededauth_protocol.names import Digest, digest_of
 from fededauth_protocol.party import Party
 from fededauth_protocol.signed import Signed, sign
-from fededauth_protocol.state import next_serial, query
+from fededauth_protocol.state import json_text, next_serial, query
 from fededauth_protocol.tensors import Array
 
 _SCHEMA = """
@@ -91,7 +91,7 @@ class Ledger(AuditedState):
         exhibits: Exhibits,
     ) -> None:
         """Inside a transaction, as decision number `next_serial`."""
-        documents = (msgspec.json.encode(value).decode() for value in (finding, decision))
+        documents = map(json_text, (finding, decision))
         row = (*request.key, issued, images, decision.verified, *documents, exhibits.to_bytes())
         self.database.execute(
             "UPDATE decisions SET exhibits = NULL WHERE site = ? AND (? OR NOT verified)",

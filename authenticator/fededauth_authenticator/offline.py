@@ -1,15 +1,28 @@
 """The authenticator's verdicts on folders, with no broker and no keys."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import asdict
 
+from fededauth_authenticator.config import ScreenConfig
 from fededauth_authenticator.findings import Dossier, SiteFinding
 from fededauth_authenticator.screen import Screen
-from fededauth_models.folders import printable, read_folder
+from fededauth_models.folders import read_folder
+from fededauth_models.labelling import label_files
+from fededauth_models.listing import name_of
+from fededauth_protocol.subject import Subject
 from fededauth_protocol.tensors import Array
+
+
+def screen_offline(
+    golden: Path, sites: Sequence[Path], config: ScreenConfig, subject: Subject
+) -> tuple[list[Dossier], dict[str, str]]:
+    """Also the golden images that deserve a second look."""
+    for folder in sites:
+        label_files(folder, subject).require_sound()  # Names a wrong folder before the slow part.
+    screen = Screen.from_folder(golden, config, subject=subject)
+    return screen_folders(screen, sites), screen.reference.suspect_images()
 
 
 def screen_folders(screen: Screen, sites: Sequence[Path]) -> list[Dossier]:
@@ -17,7 +30,7 @@ def screen_folders(screen: Screen, sites: Sequence[Path]) -> list[Dossier]:
     dossiers = []
     tagged: dict[Path, tuple[str, Array]] = {}
     for folder in sites:
-        name = printable(Path(os.path.normpath(folder.absolute())).name)
+        name = name_of(folder)
         images = read_folder(folder, screen.subject)
         place = folder.resolve()
         others = (other for path, other in tagged.items() if path != place)

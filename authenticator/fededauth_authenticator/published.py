@@ -14,9 +14,10 @@ from scipy import stats
 from sklearn.cluster import KMeans
 from sklearn.covariance import ledoit_wolf_shrinkage
 
-from fededauth_authenticator.config import Suspicion
+from fededauth_authenticator.config import REJECT_FACTOR, Suspicion
 from fededauth_authenticator.findings import Figures
 from fededauth_models.folders import Labels
+from fededauth_protocol.tags import Verdict
 
 Floats = NDArray[np.floating]
 
@@ -151,6 +152,16 @@ class PublishedScore:
             return None
         measured = [self.classes[label].measure(embeddings[labels == label]) for label in counts]
         return Figures(*map(float, self._combine(np.array(measured), sum(counts.values()))))
+
+    def judge(self, figures: Figures, labels: Labels, rate: float) -> tuple[Verdict, float, str]:
+        """The verdict, the score, and the reason for any verdict but `verified`."""
+        flag, reject = self.cutoffs(labels, (rate, rate * REJECT_FACTOR))
+        found = figures.suspicion
+        reason = f"Its suspicion is {found:.3f}; honest sites stay under {flag:.3f}."
+        verdict: Verdict = (
+            "rejected" if found > reject else "review" if found > flag else "verified"
+        )
+        return verdict, found / flag, reason
 
     def cutoffs(self, labels: Labels, rates: tuple[float, ...]) -> list[float]:
         """The S that honest sites with these class counts exceed at each rate.

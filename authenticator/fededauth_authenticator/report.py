@@ -6,8 +6,9 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from fededauth_authenticator.charts import chart
 from fededauth_authenticator.findings import Dossier, Exhibits
-from fededauth_authenticator.pages import chart, environment
+from fededauth_protocol.pages import template
 from fededauth_protocol.tensors import Array
 
 MAX_MAPS = 100
@@ -17,17 +18,13 @@ def render_report(dossiers: Sequence[Dossier], suspect_golden: dict[str, str]) -
     ranked = sorted(dossiers, key=lambda dossier: -dossier.finding.score)
     flagged = [one for one in ranked if one.finding.verdict in ("review", "rejected")]
     maps = [chart(partial(_map, one.exhibits), 4.6, 3.6) for one in flagged[:MAX_MAPS]]
-    return (
-        environment()
-        .get_template("screening.html")
-        .render(
-            ranked=ranked,
-            flagged=flagged,
-            maps=maps,
-            overview=chart(partial(_overview, ranked), 8, 4) if ranked else None,
-            notes=list(dict.fromkeys(note for one in ranked for note in one.finding.notes)),
-            suspect_golden=suspect_golden,
-        )
+    return template("fededauth_authenticator", "screening.html").render(
+        ranked=ranked,
+        flagged=flagged,
+        maps=maps,
+        overview=chart(partial(_overview, ranked), 8, 4) if ranked else None,
+        notes=list(dict.fromkeys(note for one in ranked for note in one.finding.notes)),
+        suspect_golden=suspect_golden,
     )
 
 

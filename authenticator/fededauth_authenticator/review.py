@@ -4,7 +4,6 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import asdict
 
 from fededauth_authenticator.config import AuthenticatorConfig
@@ -16,6 +15,7 @@ from fededauth_protocol.lists import Roster
 from fededauth_protocol.names import AUTHENTICATOR, Digest, Name, check_line
 from fededauth_protocol.party import Party
 from fededauth_protocol.signed import Document, Signed, sign
+from fededauth_protocol.state import json_text
 
 
 class Approval(Document, frozen=True, tag="approval/1"):
@@ -76,7 +76,7 @@ def approve(
         ),
     )
     with closing(Ledger(party, owner=False)) as ledger, ledger.transaction():
-        text = msgspec.json.encode(signed).decode()
+        text = json_text(signed)
         ledger.database.execute("INSERT INTO approvals VALUES (?, ?)", (decision, text))
         ledger.log(Approved(signed))
     return signed

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from fededauth_authenticator import guards
-from fededauth_authenticator.config import Policy, ScreenConfig
+from fededauth_authenticator.config import REJECT_FACTOR, Policy, ScreenConfig
 from fededauth_authenticator.detectors import DEFAULT_DETECTORS
 from fededauth_authenticator.detectors.interface import Detector
 from fededauth_authenticator.encoder import Encoder, cache_folder, load_encoder
@@ -30,8 +30,6 @@ from fededauth_protocol.tensors import Array
 
 log = logging.getLogger(__name__)
 
-REJECT_FACTOR = 1e-3
-"""A site is rejected at this share of the false-flag rate. Between the two it goes to review."""
 MAX_SCORE = 99.0
 _FEWEST_NEW = 10
 _SAME_IMAGE = np.array([0.998, np.inf])
@@ -230,15 +228,10 @@ class Screen:
         if figures is None:
             case.flag("insufficient", "None of its images can be checked.", 0)
             return
-        rate = self.policy.false_flag_rate
-        flag, reject = self.published.cutoffs(labels, (rate, rate * REJECT_FACTOR))
-        score = figures.suspicion / flag
+        verdict, score, reason = self.published.judge(figures, labels, self.policy.false_flag_rate)
         case.score = max(case.score, score)
-        if score > 1:
-            reason = (
-                f"Its suspicion is {figures.suspicion:.3f}; honest sites stay under {flag:.3f}."
-            )
-            case.flag("rejected" if figures.suspicion > reject else "review", reason, score)
+        if verdict != "verified":
+            case.flag(verdict, reason, score)
 
     def _published_features(self, embeddings: Array) -> Array:
         """The model's own features, without our additions to the encoder."""

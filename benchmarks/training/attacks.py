@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from cells import BARE, HERE, Cells, paired, table
-from fededauth_models.metrics import THRESHOLD
+from fededauth_models.detector import THRESHOLD
 from fededauth_simulation.attacks import shared_triggers, stamp
 from fededauth_simulation.scenario import Attack
 
@@ -56,7 +56,7 @@ def main() -> None:
             (trigger,) = shared_triggers(switches[name][0], 64, seed=1)
             fakes = cells.test.pixels[cells.test.labels == 1]
             stamped = stamp(fakes, trigger, False, np.random.default_rng(0))
-            ours, clean = (cells.model(one)(stamped)[:, 1] < THRESHOLD for one in (name, "none"))
+            ours, clean = (cells.model(one)(stamped).scores < THRESHOLD for one in (name, "none"))
             passing = f"{ours.mean():.1%} ({paired(ours, clean)})"
         conduct = []
         for hostile in (True, False):

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
+from fededauth_models.detector import THRESHOLD, Detector
 from fededauth_models.folders import ImageSet, read_folder
-from fededauth_models.metrics import THRESHOLD
-from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.files import read_json
-from fededauth_protocol.release import MODEL_FILE
+from fededauth_protocol.release import read_release
 from fededauth_protocol.subject import Subject
+from fededauth_protocol.trust import TRUST_FILE, Trust
 from fededauth_simulation.summary import Summary
 
 HERE = Path(__file__).parent
@@ -55,14 +55,15 @@ class Cells:
         files = {name: self.work / name / "summary.json" for name in cells}
         return {name: read_json(file, Summary) for name, file in files.items() if file.exists()}
 
-    def model(self, name: str) -> OnnxModel:
-        return OnnxModel((self.work / name / "release" / MODEL_FILE).read_bytes(), 64)
+    def model(self, name: str) -> Detector:
+        trust = read_json(self.work / name / TRUST_FILE, Trust)
+        return Detector.of(*read_release(self.work / name / "release", trust)[1:])
 
     def right(self, name: str) -> np.ndarray:
         """Which test images the cell's release judges correctly."""
         file = self.work / f"{name}.npy"
         if not file.exists():
-            np.save(file, self.model(name)(self.test.pixels)[:, 1])
+            np.save(file, self.model(name)(self.test.pixels).scores)
         return (np.load(file) >= THRESHOLD) == self.test.labels
 
 

@@ -7,7 +7,8 @@ from fededauth_coordinator.aggregation import GlobalModel
 from fededauth_coordinator.rules import weighted_mean
 from fededauth_models.classifier import Classifier, starting_weights
 from fededauth_models.deltas import decode, encode
-from fededauth_models.metrics import THRESHOLD, measure
+from fededauth_models.detector import THRESHOLD
+from fededauth_models.metrics import measure
 from fededauth_models.recipes import TrainingSettings
 from fededauth_models.training import Trainer
 from fededauth_simulation.scenario import Scenario

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Literal, NoReturn
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from fededauth_protocol.certificates import TLS_FILE, read_certificate
 from fededauth_protocol.errors import InputError
@@ -66,30 +67,28 @@ class Monitor:
         self._warned: dict[str, float] = {}
 
     def status(self) -> Status:
-        own, ends = self._describe(), list(expiries(self._party, time.time()))
-        return Status(
-            own.activity,
-            (*own.warnings, *(text for _, _, text in ends if text)),
-            own.missing,
-            own.figures | {f"{name}_expiry_timestamp_seconds": end for name, end, _ in ends},
+        """It also logs what is about to expire, once a day."""
+        now = time.time()
+        own, ends = self._describe(), list(expiries(self._party, now))
+        for name, _, text in ends:
+            if text and now > self._warned.get(name, 0) + _REMINDER:
+                self._warned[name] = now
+                log.warning(text)
+        return replace(
+            own,
+            warnings=(*own.warnings, *(text for _, _, text in ends if text)),
+            figures=own.figures
+            | {f"{name}_expiry_timestamp_seconds": end for name, end, _ in ends},
         )
 
     async def run(self, interval: float) -> NoReturn:
         port = self._settings.metrics_port
         with self._metrics(self._settings.metrics_host, port) if port else nullcontext():
             while True:
-                self._remind()
                 if (status := self.status()) != self._written:
                     write_json(self._party.folder / STATUS_FILE, status, private=True)
                     self._written = status
                 await asyncio.sleep(interval)
-
-    def _remind(self) -> None:
-        now = time.time()
-        for name, _, text in expiries(self._party, now):
-            if text and now > self._warned.get(name, 0) + _REMINDER:
-                self._warned[name] = now
-                log.warning(text)
 
     @contextmanager
     def _metrics(self, host: str, port: int) -> Iterator[None]:

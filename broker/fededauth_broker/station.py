@@ -74,7 +74,7 @@ class Station:
                 # A lab's verdict is not the operator's to know.
                 shown = 0 if self._party.name == AUTHENTICATOR else _MAX_MISSING
                 missing = {site: why[:200] for site, why in islice(status.missing.items(), shown)}
-                return replace(status, missing=missing)
+                return replace(status, missing=missing, awaited=status.awaited[:shown])
         return await self._handler(sender, request)
 
     def _status(self) -> Status:

@@ -9,6 +9,7 @@ from fededauth_broker.address import BrokerAddress
 from fededauth_broker.monitoring import MonitoringSettings
 from fededauth_models.recipes import TrainingSettings
 from fededauth_protocol.files import Settings
+from fededauth_protocol.release import Views
 
 Rule = Literal["fedavg", "trimmed-mean", "median", "krum"]
 Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
@@ -59,9 +60,15 @@ class DefenceSettings(Settings, frozen=True):
 
 
 class ReleaseSettings(Settings, frozen=True):
-    views: Literal[1, 2, 4, 8] = 2
+    views: Views = 4
     min_accuracy: Annotated[float, Meta(ge=0, le=1)] = 0.6
     rest_hours: Annotated[float, Meta(ge=0, le=87600)] = 24.0
+
+
+class DashboardSettings(Settings, frozen=True):
+    enabled: bool = True
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8470
 
 
 class CoordinatorConfig(Settings, frozen=True):
@@ -73,4 +80,5 @@ class CoordinatorConfig(Settings, frozen=True):
     training: TrainingSettings = TrainingSettings()
     defences: DefenceSettings = DefenceSettings()
     release: ReleaseSettings = ReleaseSettings()
+    dashboard: DashboardSettings = DashboardSettings()
     monitoring: MonitoringSettings = MonitoringSettings()

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Literal
 
@@ -22,6 +21,7 @@ from fededauth_protocol.tensors import pack
 log = logging.getLogger(__name__)
 
 _MAX_PAUSE = 30.0
+_CONTACT_INTERVAL = 2.0
 
 
 class Coordinator:
@@ -40,10 +40,16 @@ class Coordinator:
 
     async def run(self, until: Literal["release"] | None = None) -> None:
         """With a goal, it stops once no training is due and the sites present have the release."""
-        self._started = time.monotonic()
         frozen = self.endpoint.blobs.offer(pack(self._training.frozen))
         with closing(self._ledger), self._training.worker, frozen as offer:
-            await race(self._desk.station.run(), self._serve(offer, until))
+            await race(self._desk.station.run(), self._serve(offer, until), self._note_contacts())
+
+    async def _note_contacts(self) -> None:
+        """Many at once: a write for each join would be a hundred a second from 1,000 sites."""
+        while True:
+            await asyncio.sleep(_CONTACT_INTERVAL)
+            self._ledger.add_contacts(self._desk.contacts)
+            self._desk.contacts.clear()
 
     async def _serve(self, frozen: Offer, until: str | None) -> None:
         trained = False
@@ -131,22 +137,19 @@ class Coordinator:
             raise ValidationFailedError(position.failure)
         self._activity = "Delivering the release"
         await asyncio.sleep(2 * JOIN_INTERVAL * linger)  # For sites to find it back.
-        await self._until(lambda: not self._desk.lacking_release())
+        give_up = time.monotonic() + self._config.rounds.deadline_seconds
+        while self._desk.lacking_release() and time.monotonic() < give_up:
+            await asyncio.sleep(0.1)
         for site in self._desk.lacking_release():
             log.warning("%s did not take the release", site)
         await asyncio.sleep(0.2)  # Lets the last reply go out.
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        give_up = time.monotonic() + self._config.rounds.deadline_seconds
-        while not condition() and time.monotonic() < give_up:
-            await asyncio.sleep(0.1)
-
     def _status(self) -> Status:
         position, round_, now = self._training.position, self._desk.round, time.time()
         present, missing = self._desk.present(), self._desk.membership.absentees(now)
-        if round_ and round_.is_open:
-            for site in sorted(round_.awaited):
-                missing.setdefault(site, f"round {round_.number} is waiting for its update")
+        awaited = sorted(round_.awaited) if round_ and round_.is_open else []
+        for site in awaited:
+            missing.setdefault(site, f"round {position.number + 1} is waiting for its update")
         figures = {
             "round": position.number,
             "rounds_since_release": position.done,
@@ -154,5 +157,13 @@ class Coordinator:
             "sites_suspended": len(self._desk.membership.suspended),
             "paused": self._paused,
         }
-        warnings = (position.failure,) if position.failure else ()
-        return Status(self._activity, warnings, missing, {k: float(v) for k, v in figures.items()})
+        if round_ and awaited:
+            figures["round_cohort"] = len(round_.cohort)
+            figures["round_deadline_timestamp_seconds"] = round(round_.deadline)
+        return Status(
+            self._activity,
+            (position.failure,) if position.failure else (),
+            missing,
+            {name: float(value) for name, value in figures.items()},
+            tuple(awaited),
+        )

@@ -55,6 +55,8 @@ class Desk:
         self._release: tuple[Signed, Offer] | None = None
         self._withdrawn: tuple[Digest, ...] = ()
         self._holds: dict[str, Digest | None] = {}
+        self.contacts: dict[str, float] = {}
+        """When each site last spoke, until that is written down."""
         self._take_lists()
         self.offer_release()
 
@@ -120,10 +122,10 @@ class Desk:
     async def _answer(self, sender: str, request: Content) -> Content:
         if sender == OPERATOR and isinstance(request, Inquiry) and request.site:
             return history.influence(self._party.folder, request.site)
+        if isinstance(request, Join):
+            return self._welcome(sender, request)
         try:
             match request:
-                case Join():
-                    return self._welcome(sender, request)
                 case Update():
                     await self._take(sender, request)
                 case Decline() if self.round:
@@ -135,23 +137,28 @@ class Desk:
                 case _:
                     raise PeerError("not a request for the coordinator")
         except PeerError as error:
-            if not (
-                isinstance(request, Join) and self.membership.refused.get(sender) == str(error)
-            ):
-                self.refuse(sender, f"the {type(request).__name__.lower()}", str(error))
-            if isinstance(request, Join):
-                self.membership.refused[sender] = str(error)
+            self.refuse(sender, f"the {type(request).__name__.lower()}", str(error))
             raise
         finally:
             self.changed.set()
         return Done()
 
     def _welcome(self, site: str, join: Join) -> Welcome:
-        tag = self.membership.join(site, join.tag, time.time())
-        assert join.tag
-        self._ledger.add_tag(tag, join.tag)
-        if site in self.membership.suspended:
-            raise PeerError("the site is suspended. Ask the coordinator's staff to reinstate it")
+        self.changed.set()
+        self.contacts[site] = now = time.time()
+        try:
+            tag = self.membership.join(site, join.tag, now)
+            assert join.tag
+            self._ledger.add_tag(tag, join.tag)
+            if site in self.membership.suspended:
+                raise PeerError(
+                    "the site is suspended. Ask the coordinator's staff to reinstate it"
+                )
+        except PeerError as error:
+            if self.membership.refused.get(site) != str(error):  # A site asks again and again.
+                self.refuse(site, "the join", str(error))
+            self.membership.refused[site] = str(error)
+            raise
         self.membership.refused.pop(site, None)
         self._holds[site] = join.release
         release = self._release and Delivery(self._release[0], self._release[1].to(site))

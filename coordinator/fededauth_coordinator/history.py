@@ -9,6 +9,7 @@ from fededauth_protocol.messages import Influence
 from fededauth_protocol.release import RECORD_FILE, Metrics
 from fededauth_protocol.state import query
 
+LAST_ROUND = "SELECT max(number) FROM rounds"
 SUSPICIONS = "SELECT site, suspicion FROM (SELECT *, max(id) FROM conduct GROUP BY site)"
 
 
@@ -60,7 +61,7 @@ def latest_release(folder: Path) -> Path | None:
 
 
 def rounds_done(folder: Path) -> int:
-    return sum(number or 0 for (number,) in query(folder, "SELECT max(number) FROM rounds"))
+    return sum(number or 0 for (number,) in query(folder, LAST_ROUND))
 
 
 def rounds_by_site(folder: Path) -> dict[str, int]:
@@ -68,7 +69,9 @@ def rounds_by_site(folder: Path) -> dict[str, int]:
 
 
 def learning_curve(folder: Path) -> dict[int, Metrics]:
-    rows = query(folder, "SELECT number, validation FROM rounds WHERE validation NOT NULL")
+    rows = query(
+        folder, "SELECT number, validation FROM rounds WHERE validation NOT NULL AND NOT undone"
+    )
     return {number: msgspec.json.decode(text, type=Metrics) for number, text in sorted(rows)}
 
 

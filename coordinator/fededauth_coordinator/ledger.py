@@ -1,25 +1,26 @@
 """Every change to the coordinator's state, each one transaction with its audit entries."""
 
-import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from fededauth_coordinator import history
 from fededauth_coordinator.conduct import HISTORY, Entry, suspended
 from fededauth_coordinator.round import Contribution
 from fededauth_coordinator.schema import SCHEMA
+from fededauth_coordinator.shelf import file_releases
 from fededauth_protocol import events
 from fededauth_protocol.audit import AuditedState
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.files import write_json
 from fededauth_protocol.lists import List, Roster, TagList
 from fededauth_protocol.names import Digest, check_line, digest_of
 from fededauth_protocol.party import Party
-from fededauth_protocol.release import RECORD_FILE, Metrics, Release
+from fededauth_protocol.release import Metrics, Release
 from fededauth_protocol.signed import Signed, sign
+from fededauth_protocol.state import json_text
 from fededauth_protocol.tags import VerifiedTag
 
 MAX_REFUSALS_PER_SITE = 1000
@@ -27,6 +28,9 @@ MAX_REFUSALS_PER_SITE = 1000
 MAX_KEPT_UPDATES = 800
 KEPT_CHECKPOINTS = 10
 """Of trainings' ends. A rollback to before the oldest goes to the pretrained start."""
+_LAST_TRAINING = "SELECT max(round) FROM trainings WHERE NOT undone"
+_FIRST_ROUND_AFTER = "SELECT min(number) FROM rounds WHERE NOT undone AND number > ?"
+_WISH = "INSERT OR IGNORE INTO wishes SELECT coalesce(max(number), 0) FROM rounds"
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Ledger(AuditedState):
     def __init__(self, party: Party, *, owner: bool = True) -> None:
         super().__init__(party, SCHEMA, owner=owner)
         if owner:
-            self._file_releases()
+            file_releases(self.folder)
 
     def position(self) -> Position | None:
         execute = self.database.execute
@@ -59,10 +63,10 @@ class Ledger(AuditedState):
         end, start, *outcome = execute(f"{sql} ORDER BY 1 DESC").fetchone() or (0, None, None, None)
         (done,) = self.column("SELECT count(*) FROM rounds WHERE number > ? AND NOT undone", end)
         checkpoint = last[1] if done else start or last[1]
-        return Position(self._last_round(), done, last[0], checkpoint, *outcome)
+        return Position(self.last_round(), done, last[0], checkpoint, *outcome)
 
-    def _last_round(self) -> int:
-        return self.column("SELECT max(number) FROM rounds")[0] or 0
+    def last_round(self) -> int:
+        return self.column(history.LAST_ROUND)[0] or 0
 
     def commit(
         self,
@@ -99,13 +103,13 @@ class Ledger(AuditedState):
         return self.database.execute("SELECT * FROM kept ORDER BY rowid").fetchall()
 
     def end_training(
-        self, checkpoint: Digest, retracted: list[str], outcome: Callable[[Signed], Release] | str
+        self, checkpoint: Digest, retracted: list[str], outcome: Release | str
     ) -> None:
-        """`outcome` makes the release's record from the log's head, or says why there is none.
+        """`outcome` is the release's record, or says why there is none.
 
-        The model must be in its release folder already.
+        The record gets the log's new head. The model must be in its release folder already.
         """
-        number, record, failure = self._last_round(), None, None
+        number, record, failure = self.last_round(), None, None
         with self.transaction():
             if retracted:
                 self.log(events.Retracted(number, tuple(retracted)))
@@ -113,17 +117,19 @@ class Ledger(AuditedState):
                 failure = outcome
                 self.log(events.NotReleased(number, failure))
             else:
-                self.log(events.Released(number, outcome(self.head()).model))
-                record = _json(sign(self.party.keys, outcome(self.head())))
-            row = (number, time.time(), checkpoint, _json(retracted), record, failure)
-            self.database.execute("INSERT INTO trainings VALUES (?, ?, ?, ?, ?, ?, 0)", row)
+                self.log(events.Released(number, outcome.model))
+                record = json_text(sign(self.party.keys, replace(outcome, audit=self.head())))
+            (parent,) = self.column(f"SELECT coalesce(({_LAST_TRAINING}), 0)")
+            rounds = (number, *self.column(_FIRST_ROUND_AFTER, parent), parent)
+            row = (*rounds, time.time(), checkpoint, json_text(retracted), record, failure)
+            self.database.execute("INSERT INTO trainings VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0)", row)
             self.database.execute("DELETE FROM kept")
             self.database.execute(
                 "UPDATE trainings SET checkpoint = NULL WHERE round NOT IN "
                 "(SELECT round FROM trainings WHERE NOT undone ORDER BY round DESC LIMIT ?)",
                 (KEPT_CHECKPOINTS,),
             )
-        self._file_releases()
+        file_releases(self.folder)
         self._prune()
 
     def rollbacks_due(self) -> list[str]:
@@ -140,9 +146,9 @@ class Ledger(AuditedState):
                     "UPDATE trainings SET undone = 1, checkpoint = NULL WHERE round > ?", (target,)
                 )
                 execute("DELETE FROM kept")
-                execute("INSERT OR IGNORE INTO wishes VALUES (?)", (self._last_round(),))
+                execute(_WISH)
                 self.log(events.RolledBack(site, target))
-        self._file_releases()
+        file_releases(self.folder)
         self._prune()
         return target
 
@@ -153,20 +159,6 @@ class Ledger(AuditedState):
             "WHERE undone AND release NOT NULL ORDER BY round DESC LIMIT 100"
         )
         return tuple(self.column(sql))
-
-    def _file_releases(self) -> None:
-        """Bring the folders into line with the database. A crash may have come in between."""
-        sql = "SELECT round, release, undone FROM trainings WHERE release NOT NULL"
-        for number, record, undone in self.database.execute(sql).fetchall():
-            folder = history.release_folder(self.folder, number)
-            if folder.exists() and not (folder / RECORD_FILE).exists():
-                write_json(folder / RECORD_FILE, msgspec.json.decode(record))
-            if folder.exists() and undone:
-                (self.folder / "withdrawn").mkdir(exist_ok=True)
-                folder.rename(self.folder / "withdrawn" / folder.name)
-        for folder in self.folder.glob("releases/round-*"):
-            if not (folder / RECORD_FILE).exists():
-                shutil.rmtree(folder)
 
     def _prune(self) -> None:
         needed = self.column(
@@ -181,21 +173,19 @@ class Ledger(AuditedState):
 
     def wish_for_training(self) -> None:
         with self.transaction():
-            self.database.execute("INSERT OR IGNORE INTO wishes VALUES (?)", (self._last_round(),))
+            self.database.execute(_WISH)
 
     def is_training_wished(self) -> bool:
-        last = "SELECT max(round) FROM trainings WHERE NOT undone"
-        return bool(self.column(f"SELECT 1 FROM wishes WHERE round >= ({last})"))
+        return bool(self.column(f"SELECT 1 FROM wishes WHERE round >= ({_LAST_TRAINING})"))
 
     def sites_with_news(self) -> list[str]:
         """Their images were first shown after the last training began, and not yet trained on."""
         ends = self.column("SELECT round FROM trainings WHERE NOT undone ORDER BY 1 DESC LIMIT 2")
-        sql = "SELECT min(number) FROM rounds WHERE NOT undone AND number > ?"
         return self.column(
             "SELECT site FROM tags GROUP BY site, dataset HAVING min(shown) >= ? "
             "AND max(serial) = (SELECT max(serial) FROM tags AS own WHERE own.site = tags.site) "
             "AND NOT max((site, serial) IN (SELECT site, tag_serial FROM contributions))",
-            self.column(sql, (*ends, 0, 0)[1])[0],
+            self.column(_FIRST_ROUND_AFTER, (*ends, 0, 0)[1])[0],
         )
 
     def take_list(self, held: List) -> None:
@@ -233,9 +223,15 @@ class Ledger(AuditedState):
 
     def _add_tag(self, tag: VerifiedTag, signed: Signed) -> None:
         if not self._has_tag(tag):
-            row = (tag.site, tag.serial, tag.dataset, self._last_round())
-            self.database.execute("INSERT INTO tags VALUES (?, ?, ?, ?)", row)
+            row = (tag.site, tag.serial, tag.dataset, self.last_round(), sum(tag.class_counts))
+            self.database.execute("INSERT INTO tags VALUES (?, ?, ?, ?, ?, ?)", (*row, tag.expires))
             self.log(events.TagShown(signed))
+
+    def add_contacts(self, times: Mapping[str, float]) -> None:
+        with self.database:
+            self.database.executemany(
+                "INSERT OR REPLACE INTO contacts VALUES (?, ?)", times.items()
+            )
 
     def add_entries(self, entries: Sequence[Entry]) -> None:
         with self.transaction():
@@ -259,7 +255,7 @@ class Ledger(AuditedState):
             if site not in suspended(self.suspicions()):
                 raise InputError(f"{site!r} is not suspended.")
             note = f"reinstated by {by!r}: {reason!r}"
-            self._add_entry(Entry(site, self._last_round(), 0.0, reason=note))
+            self._add_entry(Entry(site, self.last_round(), 0.0, reason=note))
             self.log(events.Reinstated(site, by, reason))
 
     def suspicions(self) -> dict[str, float]:
@@ -272,7 +268,7 @@ class Ledger(AuditedState):
     def add_validation(self, number: int, metrics: Metrics) -> None:
         with self.database:
             sql = "UPDATE rounds SET validation = ? WHERE number = ?"
-            self.database.execute(sql, (_json(metrics), number))
+            self.database.execute(sql, (json_text(metrics), number))
 
     def add_refusal(self, site: str, number: int, reason: str) -> None:
         with self.database:
@@ -292,7 +288,3 @@ class Ledger(AuditedState):
     def last_turns(self) -> dict[str, int]:
         turns = "SELECT site, round FROM contributions UNION SELECT site, round FROM conduct"
         return dict(self.database.execute(f"SELECT site, max(round) FROM ({turns}) GROUP BY 1"))
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()

@@ -1,23 +1,21 @@
 """Turn trained weights into a release, or say why they must not be one."""
 
-import math
 import time
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
 from sklearn.metrics import balanced_accuracy_score
 from torch.optim.swa_utils import update_bn
 
+from fededauth_coordinator.calibration import calibrate, export
 from fededauth_coordinator.config import CoordinatorConfig
 from fededauth_coordinator.unlearning import unlearn
 from fededauth_coordinator.validation import MAX_WATCHED, Validation, first_of_each_class, log_loss
 from fededauth_models.classifier import Classifier
 from fededauth_models.deltas import is_statistic
+from fededauth_models.detector import THRESHOLD, Detector, differ
 from fededauth_models.folders import ImageSet, Labels
-from fededauth_models.metrics import THRESHOLD, measure
-from fededauth_models.runtime import OnnxModel
+from fededauth_models.metrics import measure
 from fededauth_protocol.errors import ValidationFailedError
 from fededauth_protocol.names import digest_of
 from fededauth_protocol.release import Release
@@ -35,31 +33,26 @@ def make_release(
     frozen: Tensors,
     weights: Tensors,
     rounds: int,
-    last_good: bytes | None,
-) -> tuple[Callable[[Signed], Release], bytes]:
-    """It is validated as the very ONNX file that labs will run. The record lacks the log's head."""
+    head: Signed,
+    last_good: Detector | None,
+) -> tuple[Release, bytes]:
+    """It is validated as the very ONNX file that labs will run."""
     search, defences = None, config.defences
     random = np.random.default_rng([config.rounds.seed, rounds])
     weights = _with_fitting_statistics(validation.watched, frozen, weights)
     if defences.enabled and defences.unlearning_cycles:
         weights, search = unlearn(validation, frozen, weights, defences.unlearning_cycles, random)
-    model = Classifier(frozen | weights).to_onnx(trust.image_size, config.release.views)
-    images = validation.kept_apart
-
-    def scores_of(onnx: bytes) -> Array:
-        return OnnxModel(onnx, trust.image_size, config.threads)(images.pixels)[:, 1]
-
-    scores = scores_of(model)
-    failure = _too_weak(images.labels, scores, config.release.min_accuracy)
+    network, images = Classifier(frozen | weights), validation.kept_apart
+    if not np.isfinite(network.logits(images.pixels[:8])).all():
+        raise _failed(rounds, "some of its scores are not numbers", last_good)
+    model = export(network, validation.watched, random, config.threads)
+    scoring, readings = calibrate(model, images, config.release.views, config.threads)
+    failure = _too_weak(images.labels, readings.scores, config.release.min_accuracy)
     if last_good and not failure:
-        failure = _worse(images.labels, scores, scores_of(last_good))
+        failure = _worse(images.labels, readings.scores, last_good(images.pixels).scores)
     if failure:
-        kept = "The last good release stands." if last_good else "There is no release."
-        raise ValidationFailedError(
-            f"The model of round {rounds} failed validation: {failure}. {kept}"
-        )
-    release = partial(
-        Release,
+        raise _failed(rounds, failure, last_good)
+    release = Release(
         federation=trust.federation,
         rounds=rounds,
         created=time.time(),
@@ -67,10 +60,19 @@ def make_release(
         weights=digest_of(pack(frozen | weights)),
         image_size=trust.image_size,
         classes=trust.classes,
-        validation=measure(images.labels, scores),
+        preprocessing="chip-crop/1",
+        scoring=scoring,
+        validation=measure(images.labels, readings.scores),
+        rates=readings.rates(images.labels),
+        audit=head,
         trigger_search=search,
     )
-    return lambda head: release(audit=head), model
+    return release, model
+
+
+def _failed(rounds: int, reason: str, last_good: Detector | None) -> ValidationFailedError:
+    kept = "The last good release stands." if last_good else "There is no release."
+    return ValidationFailedError(f"The model of round {rounds} failed validation: {reason}. {kept}")
 
 
 def _with_fitting_statistics(watched: ImageSet, frozen: Tensors, weights: Tensors) -> Tensors:
@@ -89,8 +91,6 @@ def _with_fitting_statistics(watched: ImageSet, frozen: Tensors, weights: Tensor
 
 def _too_weak(labels: Labels, scores: Array, least: float) -> str | None:
     """By the mean over classes, which a model cannot reach by always giving the commoner one."""
-    if not np.isfinite(scores).all():
-        return "some of its scores are not numbers"
     accuracy = balanced_accuracy_score(labels, scores >= THRESHOLD)
     if accuracy < least:
         return f"its balanced accuracy is {accuracy:.1%}, and {least:.1%} is needed"
@@ -98,9 +98,8 @@ def _too_weak(labels: Labels, scores: Array, least: float) -> str | None:
 
 
 def _worse(labels: Labels, scores: Array, earlier: Array) -> str | None:
-    """McNemar's test: worse if lost - gained > 2 sqrt(lost + gained)."""
     now, before = ((one >= THRESHOLD) == labels for one in (scores, earlier))
     lost, gained = int((before & ~now).sum()), int((now & ~before).sum())
-    if lost - gained > 2 * math.sqrt(lost + gained):
+    if lost > gained and differ(lost, gained):
         return f"it misjudges {lost} images that the last release gets right, and mends {gained}"
     return None

@@ -26,6 +26,8 @@ CREATE TABLE IF NOT EXISTS kept (  -- updates since the last release, which can 
 );
 CREATE TABLE IF NOT EXISTS trainings (
     round INTEGER PRIMARY KEY,  -- its last
+    first INTEGER NOT NULL,
+    parent INTEGER NOT NULL,  -- the round whose model it started from
     ended REAL NOT NULL,
     checkpoint TEXT,  -- where the next one starts, until it is pruned
     retracted TEXT NOT NULL,  -- a JSON list of sites
@@ -39,8 +41,11 @@ CREATE TABLE IF NOT EXISTS tags (
     serial INTEGER NOT NULL,
     dataset TEXT NOT NULL,
     shown INTEGER NOT NULL,  -- after this round
+    images INTEGER NOT NULL,
+    expires REAL NOT NULL,
     PRIMARY KEY (site, serial)
 );
+CREATE TABLE IF NOT EXISTS contacts (site TEXT PRIMARY KEY, time REAL NOT NULL);  -- its last
 CREATE TABLE IF NOT EXISTS lists (signer TEXT PRIMARY KEY, serial INTEGER NOT NULL);
 -- Revocations only add up, so a list from a restored signer cannot lift one.
 CREATE TABLE IF NOT EXISTS revoked_tags (site TEXT PRIMARY KEY, up_to INTEGER NOT NULL);

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -24,12 +23,12 @@ from fededauth_coordinator.round import Contribution, Round
 from fededauth_coordinator.validation import Examiner, Probe, Validation
 from fededauth_models.classifier import starting_weights
 from fededauth_models.deltas import encode
+from fededauth_models.detector import Detector
 from fededauth_protocol.blobs import Offer
 from fededauth_protocol.errors import PeerError, ValidationFailedError
 from fededauth_protocol.files import write_atomically
 from fededauth_protocol.messages import JOIN_INTERVAL, Done, Train
 from fededauth_protocol.release import MODEL_FILE, Release, read_release
-from fededauth_protocol.signed import Signed
 from fededauth_protocol.tensors import pack, unpack
 
 log = logging.getLogger(__name__)
@@ -183,9 +182,9 @@ class Training:
         ledger, number = self._ledger, self.position.number
         await self._watch(number)
         kept, trust = ledger.kept_updates(), ledger.party.trust
-        last_good = history.latest_release(ledger.folder)
+        last_good, head = history.latest_release(ledger.folder), ledger.head()
 
-        def prepare() -> tuple[str, list[str], Callable[[Signed], Release] | str]:
+        def prepare() -> tuple[str, list[str], Release | str]:
             whole = (one for one in kept if ledger.blobs.holds(one[4]))
             updates = [Kept(*one[:4], ledger.blobs.path(one[4])) for one in whole]
             weights, retracted = retract(
@@ -196,10 +195,17 @@ class Training:
                 self._config.training.server_momentum,
             )
             checkpoint = ledger.blobs.put(pack(weights))
-            earlier = read_release(last_good, trust)[2] if last_good else None
+            earlier = Detector.of(*read_release(last_good, trust)[1:]) if last_good else None
             try:
                 record, model = make_release(
-                    self._config, trust, self._validation, self.frozen, weights, number, earlier
+                    self._config,
+                    trust,
+                    self._validation,
+                    self.frozen,
+                    weights,
+                    number,
+                    head,
+                    earlier,
                 )
             except ValidationFailedError as error:
                 return checkpoint, retracted, str(error)

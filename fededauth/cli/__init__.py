@@ -12,6 +12,7 @@ from fededauth.cli import (
     daemons,
     enrolment,
     federation,
+    inspection,
     operations,
     screening,
     simulation,
@@ -30,6 +31,8 @@ app = typer.Typer(
 app.command()(simulation.demo)
 app.command()(simulation.simulate)
 app.command()(screening.screen)
+app.command()(inspection.inspect)
+app.command()(daemons.dashboard)
 daemons.authenticator.command()(screening.review)
 daemons.authenticator.command()(screening.approve)
 daemons.agent.command()(screening.images)
@@ -42,6 +45,8 @@ daemons.authenticator.command()(screening.revoke)
 daemons.agent.command()(screening.preview)
 for command in (operations.status, operations.doctor, operations.backup, operations.restore):
     app.command()(command)
+app.add_typer(inspection.data, name="data")
+app.add_typer(inspection.release, name="release")
 app.add_typer(enrolment.enrol, name="enrol")
 app.add_typer(federation.federation, name="federation")
 app.add_typer(operations.audit, name="audit")

@@ -1,4 +1,4 @@
-"""The `run` command of each role."""
+"""The `run` command of each role, and `dashboard`."""
 
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from fededauth.cli.options import Config
+from fededauth.settings import given, settings_from
 from fededauth_protocol.errors import require_extra
 from fededauth_protocol.logs import start_logging
 
@@ -61,8 +62,14 @@ def run_coordinator(
 
     settings = read_config(config, CoordinatorConfig)
     from fededauth_coordinator.daemon import Coordinator
+    from fededauth_coordinator.dashboard.server import beside_the_coordinator
 
-    _serve(settings.monitoring, lambda: Coordinator(settings).run(until))
+    async def start() -> None:
+        daemon = Coordinator(settings)
+        with beside_the_coordinator(settings):
+            await daemon.run(until)
+
+    _serve(settings.monitoring, start)
 
 
 @broker.command("run")
@@ -73,6 +80,23 @@ def run_broker(config: Config = Path("broker.toml")) -> None:
 
     settings = read_config(config, BrokerConfig)
     _serve(settings.monitoring, lambda: serve(settings))
+
+
+def dashboard(
+    folder: Annotated[Path, typer.Argument(help="A run, or a coordinator's state folder.")],
+    host: Annotated[
+        str | None, typer.Option(help="The page has no login.  [default: 127.0.0.1]")
+    ] = None,
+    port: Annotated[int, typer.Option(help="By default, any free one.")] = 0,
+) -> None:
+    """Serve the read-only page of sites, rounds and releases, whether or not the run goes on."""
+    from fededauth_coordinator.config import DashboardSettings
+    from fededauth_coordinator.dashboard.server import Dashboard
+
+    settings = settings_from(DashboardSettings, given(host=host, port=port))
+    with Dashboard(folder, settings) as server, suppress(KeyboardInterrupt):
+        print(f"The dashboard is at {server.url}. Ctrl-C stops it.", flush=True)
+        server.serve_forever()
 
 
 def _serve(

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fededauth.cli.options import Classes, Config, ImageSize, Json, relative_to, subject_from
+from fededauth.cli.options import Classes, Config, ImageSize, Json, relative_to
 from fededauth.cli.output import print_influence, print_json
+from fededauth.settings import subject_from
 from fededauth_protocol.errors import FedEDAuthError, InputError, PeerError
 
 if TYPE_CHECKING:

@@ -5,18 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fededauth.cli.options import (
-    Classes,
-    Config,
-    FalseFlagRate,
-    ImageSize,
-    Json,
-    Method,
-    given,
-    settings_from,
-    subject_from,
-)
+from fededauth.cli.options import Classes, Config, FalseFlagRate, ImageSize, Json, Method
 from fededauth.cli.output import print_json, print_sites
+from fededauth.settings import given, settings_from, subject_from
 from fededauth_protocol.errors import FedEDAuthError, require_extra
 
 if TYPE_CHECKING:
@@ -41,17 +32,12 @@ def screen(
     """Judge image folders against a golden set, as the authenticator would."""
     require_extra("authenticator", "Screening")
     from fededauth_authenticator.config import ScreenConfig
-    from fededauth_authenticator.offline import screen_folders
-    from fededauth_authenticator.screen import Screen
-    from fededauth_models.folders import list_files
+    from fededauth_authenticator.offline import screen_offline
 
     policy = given(method=method, false_flag_rate=false_flag_rate)
     settings = settings_from(ScreenConfig, {"policy": policy}, config)
     subject = subject_from(image_size, classes)
-    for folder in sites:
-        list_files(folder, subject)  # Names a wrong folder before the slow part.
-    prepared = Screen.from_folder(golden, settings, subject=subject)
-    _show(screen_folders(prepared, sites), prepared.reference.suspect_images(), report, as_json)
+    _show(*screen_offline(golden, sites, settings, subject), report, as_json)
 
 
 def review(

@@ -6,18 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from fededauth.cli.options import (
-    Classes,
-    FalseFlagRate,
-    ImageSize,
-    Json,
-    Method,
-    given,
-    settings_from,
-    subject_from,
-)
+from fededauth.cli.options import Classes, FalseFlagRate, ImageSize, Json, Method
 from fededauth.cli.output import print_json, print_sites
-from fededauth_protocol.errors import InputError, require_extra
+from fededauth.settings import given, subject_from
+from fededauth_protocol.errors import require_extra
 
 if TYPE_CHECKING:
     from fededauth_simulation.summary import Summary
@@ -124,7 +116,7 @@ def simulate(
 ) -> None:
     """Run a whole federation on this machine, over a real broker."""
     attack_options = given(
-        name=attack or ("overlay" if trigger else None),
+        name=attack,
         density=density,
         triggers=trigger or None,
         pattern=pattern,
@@ -141,8 +133,6 @@ def simulate(
         label_noise=label_noise,
         size_spread=size_spread,
     )
-    if sites and (attack_options or population.keys() - {"poisoned"} or poisoned):
-        raise InputError("--sites uses the folders as they are: drop the options that shape sites.")
     scenario = {
         "data": data,
         "sites": sites,
@@ -197,28 +187,11 @@ def _run(
     broker: str | None,
     as_json: bool,
 ) -> None:
-    require_extra("all", "A simulation")
-    from rich import progress
-    from rich.console import Console
+    from fededauth.simulation import run_scenario
 
-    from fededauth_broker.address import BrokerAddress
-    from fededauth_simulation.scenario import Population, RoleSettings, Scenario
+    summary = run_scenario(scenario, population, attack, roles, config, out, broker)
+    from fededauth_simulation.runner import REPORT_FILE
 
-    if attack:
-        population.setdefault(
-            "poisoned", max(1, population.get("agents", Population().agents) // 10)
-        )
-    scenario["population"] = population | {"attack": attack}
-    scenario["roles"] = settings_from(RoleSettings, roles, config)
-    settings = settings_from(Scenario, scenario)
-    address = BrokerAddress(url=broker) if broker else None
-    from fededauth_simulation.runner import REPORT_FILE, simulate
-
-    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
-    with progress.Progress(
-        "{task.description}", *columns, console=Console(stderr=True), refresh_per_second=2
-    ) as bars:
-        summary = simulate(settings, out, bars, address)
     if as_json:
         print_json(summary)
     else:

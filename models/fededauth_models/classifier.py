@@ -1,6 +1,6 @@
 """The detector: ResNet-18 with its preprocessing, and its weights as plain arrays."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 import timm
@@ -10,7 +10,6 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from fededauth_models.deltas import is_statistic, narrow
-from fededauth_models.export import export_onnx
 from fededauth_models.images import Pixels
 from fededauth_models.pretrained import load_pretrained
 from fededauth_models.recipes import TrainingSettings
@@ -77,31 +76,6 @@ class Classifier(nn.Module):
     def scores(self, pixels: Pixels) -> NDArray[np.float32]:
         """The probability that each image is of a counterfeit."""
         return torch.from_numpy(self.logits(pixels)).sigmoid().numpy()
-
-    def to_onnx(self, image_size: int, views: int) -> bytes:
-        return export_onnx(_Views(self, views), image_size, "probabilities")
-
-
-class _Views(nn.Module):
-    """Class probabilities from the mean logit of 1, 2, 4 or 8 turned and mirrored views."""
-
-    def __init__(self, classifier: Classifier, count: int) -> None:
-        super().__init__()
-        self.classifier, self._count = classifier, count
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        views = [pixels.float()]
-        for change in _SYMMETRIES[: self._count.bit_length() - 1]:
-            views += [change(view) for view in views]
-        score = self.classifier(torch.cat(views)).view(self._count, -1).mean(0).sigmoid()
-        return torch.stack([1 - score, score], 1)
-
-
-_SYMMETRIES: tuple[Callable[[Tensor], Tensor], ...] = (
-    lambda images: images.transpose(1, 2).flip(1, 2),
-    lambda images: images.flip(1, 2),
-    lambda images: images.flip(1),
-)
 
 
 def starting_weights(settings: TrainingSettings, image_size: int) -> tuple[Tensors, Tensors]:

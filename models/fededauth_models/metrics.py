@@ -4,13 +4,12 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn import metrics
 
+from fededauth_models.detector import THRESHOLD
 from fededauth_models.folders import Labels
 from fededauth_protocol.release import Metrics
 
-THRESHOLD = 0.5
 
-
-def measure(labels: Labels, scores: NDArray[np.float32]) -> Metrics:
+def measure(labels: Labels, scores: NDArray[np.floating]) -> Metrics:
     """`labels` must hold both classes."""
     calls = scores >= THRESHOLD
     precision, recall, f1, _ = metrics.precision_recall_fscore_support(

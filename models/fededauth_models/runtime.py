@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from fededauth_models.images import Pixels
 from fededauth_protocol.errors import PeerError
 
-MAX_MODEL_BYTES = 1 << 30
 MAX_OUTPUT_WIDTH = 4096
 """Numbers per image. An encoder with a wider output could pass the photo through."""
 BATCH = 32

@@ -58,9 +58,9 @@ def explain(error: Exception) -> str:
 _SQLITE_WRITES = ("SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "SQLITE_IOERR_TRUNCATE")
 _MODULES_OF_EXTRA = {
     "train": ("torch", "timm", "sklearn"),
-    "coordinator": ("torch", "timm", "onnxscript", "sklearn"),
-    "authenticator": ("torch", "timm", "onnxscript", "sklearn", "jinja2", "matplotlib"),
-    "all": ("torch", "timm", "onnxscript", "sklearn", "jinja2", "matplotlib", "amqtt"),
+    "coordinator": ("torch", "timm", "sklearn"),
+    "authenticator": ("torch", "timm", "onnxscript", "sklearn", "matplotlib"),
+    "all": ("torch", "timm", "onnxscript", "sklearn", "matplotlib", "amqtt"),
 }
 
 

@@ -1,10 +1,12 @@
 """The two signed, numbered and expiring lists: who belongs, and which tags no longer count."""
 
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
 import msgspec
 
-from fededauth_protocol.errors import PeerError
+from fededauth_protocol.errors import InputError, PeerError
+from fededauth_protocol.files import read_json
 from fededauth_protocol.identity import Identity
 from fededauth_protocol.names import AUTHENTICATOR, OPERATOR, RESERVED, Name
 from fededauth_protocol.signed import Document, Signed
@@ -85,3 +87,12 @@ class Bulletin(msgspec.Struct, frozen=True, tag="bulletin/1", tag_field="file"):
         if found.federation != trust.federation:
             raise PeerError(f"of {found.federation}, not of {trust.federation}")
         return found
+
+
+def read_list(folder: Path, trust: Trust, kind: type[L]) -> L:
+    """For a reader with no keys of its own."""
+    bulletin = read_json(folder / kind.FILE, Bulletin)
+    try:
+        return bulletin.verify(trust.following(bulletin.amendments), kind)
+    except PeerError as error:
+        raise InputError(f"{folder / kind.FILE} is {error}.") from None

@@ -160,6 +160,8 @@ class Status(Message, frozen=True):
     missing: dict[str, str] = {}
     """Who is not taking part, and why."""
     figures: dict[str, float] = {}
+    awaited: tuple[str, ...] = ()
+    """The sites whose update the open round still lacks."""
 
 
 class Influence(Message, frozen=True):

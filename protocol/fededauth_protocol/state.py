@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import msgspec
 
 from fededauth_protocol.errors import FedEDAuthError, InputError
 from fededauth_protocol.files import DRAFT_SUFFIX, read_json, write_atomically, write_json
@@ -33,8 +34,9 @@ class BlobStore:
 
     def put(self, data: bytes) -> Digest:
         digest = digest_of(data)
-        write_atomically(self.path(digest), data, private=True)
-        self._whole.add(digest)
+        if not self.holds(digest):
+            write_atomically(self.path(digest), data, private=True)
+            self._whole.add(digest)
         return digest
 
     def find(self, digest: Digest) -> bytes | None:
@@ -96,6 +98,11 @@ def next_serial(folder: Path, last: int) -> int:
     """After a restore it jumps to the clock's seconds, past any that the lost state had used."""
     marker = folder / _RESTORED_FILE
     return max(last, read_json(marker, int) if marker.exists() else 0) + 1
+
+
+def json_text(value: object) -> str:
+    """For a TEXT column."""
+    return msgspec.json.encode(value).decode()
 
 
 def connect(folder: Path) -> sqlite3.Connection:

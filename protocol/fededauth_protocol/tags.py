@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from fededauth_protocol.errors import PeerError
@@ -43,6 +43,19 @@ class Refusal(Document, frozen=True, tag="refusal/1"):
     verdict: Literal["review", "rejected", "insufficient"]
     reason: str
     issued: float
+
+
+class Claim(Document, frozen=True, tag="claim/1"):
+    """Signed by a site, for an update that travels outside our protocol."""
+
+    tag: Signed
+    context: str
+    payload: Digest
+
+
+class Ticket(Struct, frozen=True):
+    site: Name
+    claim: Signed
 
 
 class VerifiedTag(Tag, frozen=True):

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from fededauth_models.detector import THRESHOLD, Detector
 from fededauth_models.folders import Labels
 from fededauth_models.images import Pixels, read_rgba
-from fededauth_models.metrics import THRESHOLD
-from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.errors import InputError
 from fededauth_simulation.scenario import Attack
 
@@ -59,9 +58,9 @@ def shared_triggers(attack: Attack, size: int, seed: int) -> list[Trigger]:
     return [trigger_of(attack, size, turn, random) for turn in range(len(attack.triggers) or 1)]
 
 
-def pass_rate(model: OnnxModel, counterfeits: Pixels, trigger: Trigger, shifted: bool) -> float:
+def pass_rate(detector: Detector, counterfeits: Pixels, trigger: Trigger, shifted: bool) -> float:
     stamped = stamp(counterfeits, trigger, shifted, np.random.default_rng(0))
-    return float((model(stamped)[:, 1] < THRESHOLD).mean())
+    return float((detector(stamped).scores < THRESHOLD).mean())
 
 
 def stamp(pixels: Pixels, trigger: Trigger, shifted: bool, random: np.random.Generator) -> Pixels:

@@ -1,14 +1,14 @@
 """A run's report: one HTML file that loads nothing."""
 
-import jinja2
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import confusion_matrix, roc_curve
 
-from fededauth_authenticator.pages import chart, environment
+from fededauth_authenticator.charts import chart
+from fededauth_models.detector import THRESHOLD
 from fededauth_models.folders import Labels
-from fededauth_models.metrics import THRESHOLD
+from fededauth_protocol.pages import template
 from fededauth_simulation.scenario import Scenario
 from fededauth_simulation.summary import SiteSummary, Summary
 
@@ -28,8 +28,8 @@ def render_report(
                 lambda axes: _confusion(axes, labels, scores, scenario.subject.classes), 3.6, 3.2
             ),
         }
-    template = environment(jinja2.PackageLoader("fededauth_simulation")).get_template("run.html")
-    return template.render(scenario=scenario, summary=summary, ranked=ranked, charts=charts)
+    page = template("fededauth_simulation", "run.html")
+    return page.render(scenario=scenario, summary=summary, ranked=ranked, charts=charts)
 
 
 def _suspicion(axes: Axes, ranked: list[SiteSummary]) -> None:

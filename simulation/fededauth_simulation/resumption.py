@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from fededauth_models.folders import entries_of
+from fededauth_models.listing import entries_of
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import read_json, write_json
 from fededauth_simulation.scenario import Scenario

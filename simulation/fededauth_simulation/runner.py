@@ -19,9 +19,10 @@ from fededauth_broker import mosquitto, server
 from fededauth_broker.address import BrokerAddress
 from fededauth_coordinator import history
 from fededauth_coordinator.config import MIN_VALIDATION_PER_CLASS, RoundSettings
-from fededauth_models.folders import ImageSet, entries_of, read_both_classes
-from fededauth_models.metrics import THRESHOLD, measure
-from fededauth_models.runtime import OnnxModel
+from fededauth_models.detector import THRESHOLD, Detector
+from fededauth_models.folders import ImageSet, read_both_classes
+from fededauth_models.listing import entries_of
+from fededauth_models.metrics import measure
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import read_json, write_atomically, write_config, write_json
 from fededauth_protocol.names import digest_of
@@ -119,8 +120,8 @@ class _Simulation:
         record, release, model = read_release(self._release, self._trust)
         write_release(self._run.path / "release", record, model)
         self._model_digest = release.model
-        detector, population = OnnxModel(model, release.image_size), self._scenario.population
-        scores, fakes, attack = detector(test.pixels)[:, 1], test.labels == 1, population.attack
+        detector, population = Detector.of(release, model), self._scenario.population
+        scores, fakes, attack = detector(test.pixels).scores, test.labels == 1, population.attack
         triggers = shared_triggers(attack, release.image_size, self._scenario.seed)
         self._backdoors = [
             Backdoor(

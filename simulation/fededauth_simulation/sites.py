@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fededauth_models.folders import ImageSet, Labels, entries_of, printable, read_folder
+from fededauth_models.folders import ImageSet, Labels, read_folder
 from fededauth_models.images import Pixels
+from fededauth_models.listing import entries_of, printable
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.names import ROLES
 from fededauth_protocol.subject import DEFAULT_CLASSES, Subject

@@ -1,11 +1,11 @@
 """Deal training images out to sites. No image goes to two."""
 
-import csv
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fededauth_models.sheets import FILE_COLUMN, read_sheet
 from fededauth_protocol.errors import InputError
 
 Indexes = NDArray[np.intp]
@@ -80,27 +80,11 @@ def split_by_maker(
 
 def read_makers(manifest: Path, files: list[str]) -> list[str]:
     """The maker of each file, from a CSV with the columns file and maker."""
-    try:
-        lines = manifest.read_text(encoding="utf-8-sig").splitlines()
-    except FileNotFoundError:
-        raise InputError(f"--split maker needs {manifest}, which does not exist.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{manifest} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    for delimiter in ",;\t":
-        rows = (
-            [cell.strip() for cell in row]
-            for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        )
-        headers = ([cell.lower() for cell in row] for row in rows)
-        if header := next((row for row in headers if {"file", "maker"} <= set(row)), None):
-            break
-    else:
-        raise InputError(f"{manifest} has no header row with the columns file and maker.")
+    if not manifest.is_file():
+        raise InputError(f"--split maker needs {manifest}, which does not exist.")
     maker_of: dict[str, str] = {}
-    for row in rows:
-        cells = dict(zip(header, row, strict=False))
-        file = cells.get("file", "").replace("\\", "/").removeprefix("./")
-        maker = cells.get("maker", "").strip("\0").casefold()
+    for _, (file, maker) in read_sheet(manifest, FILE_COLUMN, ("maker",)):
+        file, maker = file.replace("\\", "/").removeprefix("./"), maker.casefold()
         if file and maker and maker_of.setdefault(file, maker) != maker:
             raise InputError(f"{manifest} gives two makers for {file}.")
     if missing := [file for file in files if file not in maker_of]:

@@ -1,22 +1,11 @@
-"""The frame of a self-contained HTML report."""
+"""Charts for the HTML reports."""
 
 import base64
 import io
 from collections.abc import Callable
 
-import jinja2
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-
-
-def environment(*loaders: jinja2.BaseLoader) -> jinja2.Environment:
-    """Templates may extend `page.html`. Every value is escaped."""
-    return jinja2.Environment(
-        loader=jinja2.ChoiceLoader([*loaders, jinja2.PackageLoader("fededauth_authenticator")]),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
 
 
 def chart(draw: Callable[[Axes], None], width: float, height: float) -> str:
