@@ -1,26 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint mosquitto
+.PHONY: install demo test lint programs
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[all,dev]'
+	$(BIN)/pip install --no-compile --editable '.[all,dev]'
 	touch $@
 
-mosquitto: install
-	sh scripts/install-mosquitto
+programs:
+	sh scripts/install-program mosquitto
+	sh scripts/install-program chromium
 
 # The demo can do without Mosquitto: it then uses a slower embedded broker.
 demo: install
-	-sh scripts/install-mosquitto
+	-sh scripts/install-program mosquitto
 	$(BIN)/fededauth demo
 
 # Two files at a time, with one thread each.
-test: mosquitto
+test: install programs
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+from browser import open_page
 from fededauth_authenticator.config import EncoderSettings
 from fededauth_authenticator.encoder import load_encoder
 from fededauth_authenticator.screen import Screen
@@ -21,6 +22,7 @@ from fededauth_protocol.messages import Recipe
 from fededauth_protocol.subject import Subject
 from fededauth_simulation.demo import generate_corpus
 from parties import Federation
+from released import Released
 from scripted import ScriptedSite
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -94,12 +96,23 @@ def golden(corpus):
     return read_folder(corpus / "golden", Subject())
 
 
+@pytest.fixture(scope="session")
+def released(pretrained, trained, corpus, tmp_path_factory):
+    return Released(tmp_path_factory.mktemp("released"), pretrained[0], trained, corpus)
+
+
 @pytest.fixture
 def broker(tmp_path):
     port = mosquitto.free_port()
     process = mosquitto.start_mosquitto(tmp_path / "broker", port)
     yield BrokerAddress(url=f"mqtt://127.0.0.1:{port}")
     mosquitto.stop(process)
+
+
+@pytest.fixture
+def page():
+    with open_page() as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ from fededauth_protocol.messages import Done
 from fededauth_protocol.names import ROLES, digest_of
 from fededauth_protocol.party import Party
 from fededauth_protocol.register import found, open_register
+from fededauth_protocol.release import Metrics, Rates, Release, Scoring, Share
 from fededauth_protocol.signed import sign
 from fededauth_protocol.subject import Subject
 from fededauth_protocol.tags import Tag
@@ -92,6 +93,24 @@ class Federation:
             "expires": time.time() + 3600,
         } | dict.fromkeys(("dataset", "encoder", "golden_set", "policy"), SOME_DIGEST)
         return sign(self.keys[signer], Tag(**fields | changes))
+
+
+def record_of(model, head, rounds=1):
+    """For tests that need a release's record, and never run its model."""
+    whole = Share.of(1, 1)
+    return Release(
+        federation="test",
+        rounds=rounds,
+        created=0,
+        **dict.fromkeys(("model", "weights"), digest_of(model)),
+        image_size=64,
+        classes=("a", "b"),
+        preprocessing="chip-crop/1",
+        scoring=Scoring(1, 0, 1, 1, 0),
+        validation=Metrics(*[1] * 7),
+        rates=Rates(*[whole] * 6),
+        audit=head,
+    )
 
 
 def play(script, *daemons, seconds=180):

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 from contextlib import ExitStack
+from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
@@ -23,6 +24,7 @@ QUICK_TRAINING = """
 [training]\ninput_size = 32
 [defences]\nunlearning_cycles = 0
 [release]\nmin_accuracy = 0
+[dashboard]\nport = 0
 """
 
 
@@ -90,6 +92,10 @@ def test_the_guide_sets_up_a_federation(tmp_path, corpus, train, encoder):
         _, release, model = read_release(tmp_path / "coordinator/releases/round-000002", trust)
         assert (tmp_path / "lab-b/cache" / release.model[7:]).read_bytes() == model
         wait_for(lambda: [*(tmp_path / "lab-a").glob("releases/*/release.json")])
+
+        address = re.search(r"http://127\S+/", (tmp_path / "coordinator.log").read_text())[0]
+        assert b"4 updates from 2 sites" in build_opener(ProxyHandler({})).open(address).read()
+        assert json.loads(run("inspect", "lab-b-photos", "--json"))["model"]["round"] == 2
 
         for words in commands_of("operations.md"):
             follow(words, stack)

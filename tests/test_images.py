@@ -1,10 +1,12 @@
 import os
+import struct
+import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from fededauth_models import folders, images
+from fededauth_models import images, labelling
 from fededauth_models.folders import read_folder
 from fededauth_models.images import UnreadableImageError, read_image
 from fededauth_protocol.errors import InputError
@@ -41,6 +43,43 @@ def test_deep_grey_is_scaled_and_not_clipped(chip, tmp_path, full_scale, suffix)
     grey = np.asarray(chip.convert("L"))
     Image.fromarray(np.rint(grey / 255 * full_scale).astype("u2")).save(tmp_path / f"a.{suffix}")
     assert np.array_equal(read_image(tmp_path / f"a.{suffix}", 64)[..., 1], grey)
+
+
+def write_deep_colour(path, values):
+    """Pillow cannot write 16-bit colour."""
+    height, width, _ = values.shape
+    if path.suffix == ".png":
+        rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+        chunks = [b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 2, 0, 0, 0)]
+        chunks += [b"IDAT" + zlib.compress(rows), b"IEND"]
+        framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
+        path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+        return
+    deflated = "deflated" in path.name
+    data = values.astype("<u2").tobytes()
+    data = zlib.compress(data) if deflated else data
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflated else 1, 262: 2, 273: 122, 277: 3}
+    tags |= {278: height, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    path.write_bytes(b"II*\0\x08\0\0\0\x09\0" + entries + bytes(4) + data)
+
+
+@pytest.mark.parametrize("full_scale", [4095, 65535])
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "deflated.tif"])
+def test_deep_colour_is_scaled_too(chip, tmp_path, full_scale, name):
+    write_deep_colour(tmp_path / name, np.rint(np.asarray(chip) / 255 * full_scale))
+    assert np.array_equal(read_image(tmp_path / name, 64), chip)
+
+
+def test_a_palette_and_transparency_change_nothing_that_is_seen(chip, tmp_path):
+    (few := chip.quantize(64)).save(tmp_path / "palette.bmp")
+    assert np.array_equal(read_image(tmp_path / "palette.bmp", 64), few.convert("RGB"))
+    clear = np.dstack([chip, np.full((64, 64), 255, np.uint8)])
+    clear[:8, :, 3] = 0
+    Image.fromarray(clear).save(tmp_path / "clear.png")
+    assert np.array_equal(
+        read_image(tmp_path / "clear.png", 64), clear[..., :3] * (clear[..., 3:] > 0)
+    )
 
 
 def test_exif_rotation_is_applied(chip, tmp_path):
@@ -106,7 +145,7 @@ def test_a_wrong_folder_is_named(chip, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="unsure is not a class folder"):
         read_folder(tmp_path, Subject())
     (tmp_path / "unsure").rename(tmp_path / "authentic")
-    monkeypatch.setattr(folders, "MAX_SITE_IMAGES", 0)
+    monkeypatch.setattr(labelling, "MAX_SITE_IMAGES", 0)
     with pytest.raises(InputError, match="the limit"):
         read_folder(tmp_path, Subject())
 
@@ -127,7 +166,7 @@ def test_a_federation_names_its_classes_and_sets_the_size(tmp_path, classes, fol
     assert images.pixels.shape == (2, 48, 48, 3)
     assert sorted(images.labels) == [0, 1]
     assert list(images.labels) == list(images.pixels[:, 0, 0, 0])
-    (tmp_path / "authentic").mkdir()
+    save(Image.new("RGB", (8, 8)), tmp_path / "authentic/a.png")
     with pytest.raises(InputError, match=f"subfolders {classes[0]} and {classes[1]}"):
         read_folder(tmp_path, Subject(classes=classes))
 
@@ -138,6 +177,7 @@ def test_a_class_name_must_suit_a_folder(name):
         Subject(classes=("good", name))
 
 
+@pytest.mark.filterwarnings("ignore:Image size")
 def test_a_few_bytes_that_claim_many_pixels_are_not_decoded(tmp_path):
     Image.new("L", (4000, 3000)).save(tmp_path / "blank.png")
     assert not read_image(tmp_path / "blank.png", 32).any()

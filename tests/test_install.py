@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -61,12 +62,27 @@ def install(folder, *arguments):
     return [folder / "bin/fededauth"], next(folder.glob("lib/*/site-packages"))
 
 
-def test_the_base_install_is_light_and_gets_a_tag(
-    wheel, tmp_path, federation, broker, corpus, train, encoder
+@pytest.fixture(scope="module")
+def base(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    program, packages = install(folder, wheel)
+    return program, packages, int(run("du", "-sk", folder).split()[0]) * 1024
+
+
+def test_the_base_install_inspects_a_lot(base, released, corpus, tmp_path):
+    outputs = ("--report", tmp_path / "a.html", "--csv", tmp_path / "a.csv", "--json")
+    lot = corpus / "validation/counterfeit"
+    result = fededauth("inspect", lot, *released.options, *outputs, program=base[0])
+    assert json.loads(result.stdout)["verdict"] == "suspect"
+    assert "Heat map" in (tmp_path / "a.html").read_text()
+
+
+def test_the_base_install_is_light_and_its_tag_admits_it_to_flower(
+    base, tmp_path, federation, broker, corpus, train, encoder
 ):
-    program, packages = install(tmp_path / "venv", wheel)
+    program, packages, size = base
     assert not [*packages.glob("torch*")]
-    assert int(run("du", "-sk", tmp_path / "venv").split()[0]) * 1024 < 300e6
+    assert size < 300e6
     assert 'pip install ".[all]"' in fededauth("demo", program=program, expect=3).stderr
 
     write_folder(tmp_path / "photos", train.pixels[:40], train.labels[:40])
@@ -80,6 +96,12 @@ def test_the_base_install_is_light_and_gets_a_tag(
     log = play(agent, Authenticator(config)).stderr
     assert "lab-a has a tag for 40 images" in log
     assert 'pip install ".[train]"' in log
+
+    # Flower pins older libraries than we develop with, so it goes into this environment.
+    run(program[0].with_name("pip"), "install", "--no-compile", "flwr~=1.42")
+    script = (ROOT / "tests/flower_round.py", federation.folder)
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "examples"), "FLWR_TELEMETRY_ENABLED": "0"}
+    assert json.loads(run(program[0].with_name("python"), *script, env=environment)) == [2, 2]
 
 
 def test_a_git_url_installs_the_same_files_as_the_wheel(wheel, repository, tmp_path):

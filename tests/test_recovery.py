@@ -24,9 +24,9 @@ from fededauth_protocol.files import write_atomically, write_config
 from fededauth_protocol.lists import Roster, TagList
 from fededauth_protocol.names import digest_of
 from fededauth_protocol.party import Party
-from fededauth_protocol.release import Metrics, Release, read_release
+from fededauth_protocol.release import read_release
 from fededauth_protocol.tags import verify_tag
-from parties import fededauth, play, until
+from parties import fededauth, play, record_of, until
 from scripted import final_weights
 
 PASSPHRASE = "correct horse battery"
@@ -51,12 +51,8 @@ def live(federation, folder):
                 write_atomically(
                     history.release_folder(folder, position.number) / "model.onnx", model
                 )
-                fields = {"federation": "test", "rounds": position.number, "created": 0}
-                fields |= dict.fromkeys(("model", "weights"), digest_of(model))
-                fields |= {"image_size": 64, "classes": (), "validation": Metrics(*[1] * 7)}
-                ledger.end_training(
-                    position.checkpoint, [], lambda h, f=fields: Release(**f, audit=h)
-                )
+                record = record_of(model, ledger.head(), position.number)
+                ledger.end_training(position.checkpoint, [], record)
             else:
                 (file := ledger.spool / "update").write_bytes(b"delta")
                 verified = verify_tag(tag, party.trust, federation.identities["lab-a"], 0)

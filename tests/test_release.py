@@ -1,19 +1,16 @@
 """What happens to a model between its last round and a lab."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
-from fededauth_broker.address import BrokerAddress
-from fededauth_coordinator.config import CoordinatorConfig, DefenceSettings, ReleaseSettings
-from fededauth_coordinator.releases import make_release
+from fededauth_coordinator.calibration import fit_temperature, suspect_logit
 from fededauth_coordinator.triggers import OVERLAY_INK, VEIL_RMS, Trigger
 from fededauth_coordinator.unlearning import unlearn
 from fededauth_coordinator.validation import Validation
 from fededauth_models.classifier import Classifier
-from fededauth_models.runtime import OnnxModel
+from fededauth_models.detector import Detector, score_of
 from fededauth_protocol.errors import ValidationFailedError
 from fededauth_protocol.messages import Recipe
 from fededauth_protocol.subject import Subject
@@ -58,26 +55,39 @@ def test_a_search_keeps_its_triggers_small():
     assert float(overlay.pattern.sum()) == pytest.approx(OVERLAY_INK * 64 * 64 * 3, rel=1e-4)
 
 
-def test_only_a_model_that_passes_validation_is_released(
-    federation, pretrained, trained, validation
-):
-    def release(weights, last_good=None, **settings):
-        config = CoordinatorConfig(
-            **federation.paths("coordinator", BrokerAddress(url="mqtt://127.0.0.1")),
-            validation=Path(),
-            defences=DefenceSettings(unlearning_cycles=0),
-            release=ReleaseSettings(**settings),
-        )
-        return make_release(
-            config, federation.trust, validation, pretrained[0], weights, 5, last_good
-        )
-
-    record, good = release(trained, views=8)
-    assert record(None).validation.accuracy > 0.75
-    images, model = validation.kept_apart.pixels[:4], OnnxModel(good, 64)
-    np.testing.assert_allclose(model(np.rot90(images, 1, (1, 2)).copy()), model(images), atol=1e-4)
+def test_only_a_model_that_passes_validation_is_released(released, trained):
+    assert released.record.validation.accuracy > 0.75
+    right = released.record.rates.right
+    assert right.low < right.count / right.total == released.record.validation.accuracy < right.high
     always_good = trained | {"fc.bias": np.float32([100, 0])}
     with pytest.raises(ValidationFailedError, match=r"accuracy is 50\.0%.*There is no release"):
-        release(always_good)
+        released.make(always_good)
     with pytest.raises(ValidationFailedError, match=r"last release gets right.*release stands"):
-        release(always_good, good, min_accuracy=0)
+        released.make(always_good, released.detector, min_accuracy=0)
+    with pytest.raises(ValidationFailedError, match="not numbers"):
+        released.make(trained | {"layer4.0.bn1.weight": np.full(512, 3e38, np.float32)})
+
+
+def test_the_release_scores_as_torch_does_in_any_batch(released, pretrained, trained, train):
+    pixels, model = train.pixels[256:320], released.model
+    plain = Detector(model, 64, replace(released.record.scoring, views=1))
+    logits, expected = plain(pixels).logits, Classifier(pretrained[0] | trained).logits(pixels)
+    assert np.corrcoef(logits, expected)[0, 1] > 0.98
+    np.testing.assert_allclose(plain(pixels[5:6]).logits, logits[5:6], atol=1e-4)
+    every_view = Detector(model, 64, replace(released.record.scoring, views=8, doubt=1e9))
+    turned = np.rot90(pixels[:4], 1, (1, 2)).copy()
+    np.testing.assert_allclose(every_view(turned).logits, every_view(pixels[:4]).logits, atol=1e-4)
+    np.testing.assert_allclose(plain.heat(turned[0]), np.rot90(plain.heat(pixels[0])), atol=1e-4)
+
+
+@pytest.mark.parametrize("true", [1.5, 4])
+def test_the_temperature_undoes_overconfidence(true):
+    logits = rng(0).normal(0, 3, 5000)
+    labels = rng(1).random(5000) < score_of(logits, 1)
+    assert fit_temperature(true * logits, labels) == pytest.approx(true, rel=0.1)
+
+
+def test_a_wrong_label_hardly_moves_the_suspect_threshold():
+    sound = rng(0).normal(-7, 3, 200)
+    assert suspect_logit(sound) == pytest.approx(-7 + 3.7 * 3, abs=1.5)
+    assert suspect_logit(np.r_[sound, 40]) == pytest.approx(suspect_logit(sound), abs=0.5)

@@ -7,9 +7,12 @@ import shutil
 import signal
 import subprocess
 
+import msgspec
 import psutil
 import pytest
 
+from browser import shown_images
+from fededauth import api
 from fededauth_coordinator.history import rounds_done
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import read_json
@@ -81,10 +84,35 @@ def test_every_update_in_the_release_had_a_tag(finished, tmp_path):
     assert "log is missing" in fededauth("audit", "verify", run, expect=5).stderr
 
 
-def test_the_report_has_four_charts_and_loads_nothing(finished):
-    page = (finished[0] / "report.html").read_text()
-    sources = re.findall(r'(?:src|href)="(.{10})', page)
-    assert sources == ["data:image"] * 4
+def test_the_reports_show_their_charts_and_load_nothing(finished, page):
+    for name, charts in (("report.html", 4), ("screening.html", 2)):
+        page.goto((finished[0] / name).as_uri())
+        assert shown_images(page) == charts
+
+
+def test_the_dashboard_of_a_run_knows_nothing_of_the_attack(finished, page):
+    with subprocess.Popen([*FEDEDAUTH, "dashboard", finished[0]], stdout=subprocess.PIPE) as server:
+        try:
+            page.goto(re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline().decode())[0])
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+    text = page.inner_text("body")
+    assert "18 updates from 5 sites" in text
+    assert text.count("none shown") == 1
+    assert not re.search("poison|rejected|scratch", page.content())
+    assert page.locator("svg circle").count() == 3 * 6
+
+
+def test_the_release_judges_a_lot_with_a_sites_pin_or_with_the_trust_file(finished, corpus):
+    out, summary = finished
+    site = next(site["id"] for site in summary["sites"] if not site["poisoned"])
+    options = ("--model", out / "release", "--trust", out / "trust.json")
+    given = json.loads(fededauth("inspect", corpus / "test", *options, "--json").stdout)
+    pinned = fededauth("inspect", corpus / "test", "--json", cwd=out / "sites" / site)
+    assert json.loads(pinned.stdout)["parts"] == given["parts"]
+    right = [(part["score"] >= 0.5) == ("counterfeit" in part["file"]) for part in given["parts"]]
+    assert sum(right) / len(right) == summary["test"]["accuracy"]
 
 
 def test_the_authenticator_and_coordinator_are_not_told_of_the_attack(finished):
@@ -97,8 +125,10 @@ def test_other_settings_do_not_overwrite_a_run(finished, corpus):
     out, summary = finished
     result = fededauth("simulate", "--data", corpus, "--out", out, *OPTIONS, "--seed", 1, expect=2)
     assert "differs in: seed" in result.stderr
-    again = fededauth("simulate", "--data", corpus, "--out", out, *OPTIONS, "--json")
-    assert json.loads(again.stdout) == summary
+    again = api.simulate(
+        str(corpus), out, agents=6, poisoned=1, rounds=6, config=QUICK[1], alone=False
+    )
+    assert json.loads(msgspec.json.encode(again)) == summary
 
 
 def start(corpus, out):

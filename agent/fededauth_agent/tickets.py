@@ -9,7 +9,7 @@ from fededauth_protocol.errors import InputError
 from fededauth_protocol.names import digest_of
 from fededauth_protocol.party import Party
 from fededauth_protocol.signed import sign
-from fededauth_protocol.tags import Claim, Ticket
+from fededauth_protocol.tags import Ticket, Voucher
 
 
 def make_ticket(state: Path, context: str, payload: bytes) -> bytes:
@@ -17,5 +17,5 @@ def make_ticket(state: Path, context: str, payload: bytes) -> bytes:
     party = Party(state, "site")
     if (tag := latest_tag(state)) is None:
         raise InputError(f"{party.name} has no tag. Get one: fededauth agent run --until verdict")
-    claim = Claim(tag=tag, context=context, payload=digest_of(payload))
-    return msgspec.json.encode(Ticket(party.name, sign(party.keys, claim)))
+    voucher = Voucher(tag=tag, context=context, payload=digest_of(payload))
+    return msgspec.json.encode(Ticket(party.name, sign(party.keys, voucher)))

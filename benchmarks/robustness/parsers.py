@@ -18,6 +18,7 @@ from fededauth_broker.address import BrokerAddress
 from fededauth_models import runtime
 from fededauth_models.deltas import check_delta, decode, encode
 from fededauth_models.images import read_image
+from fededauth_models.labelling import label_files
 from fededauth_protocol import auditing, backup, envelope, events, messages
 from fededauth_protocol.audit import START, Entry, Head, line_of
 from fededauth_protocol.blobs import Offer
@@ -27,7 +28,7 @@ from fededauth_protocol.identity import KEYS_FILE, Keys
 from fededauth_protocol.lists import Bulletin, Roster, TagList
 from fededauth_protocol.party import Party
 from fededauth_protocol.register import found, open_register
-from fededauth_protocol.release import Metrics, Release, verify_release
+from fededauth_protocol.release import Metrics, Rates, Release, Scoring, Share, verify_release
 from fededauth_protocol.signed import Signed, _signed_bytes, sign
 from fededauth_protocol.subject import Subject
 from fededauth_protocol.tags import Tag, verify_tag
@@ -81,6 +82,10 @@ def targets(folder: Path) -> dict[str, Target]:
             [b'file,maker\ntrain/authentic/1.png,"a, b"\n'],
             lambda data: read_makers(file(data, "manifest.csv"), ["train/authentic/1.png"]),
         ),
+        "labels": Target(
+            ['Lot 7\nfile;label\n"a;é.png";fake\nC:\\x\\007;Genuine\n'.encode()],
+            lambda data: label_files(file(data, "labels.csv"), Subject()),
+        ),
         "backup": Target([_archive()], lambda data: backup.open_archive(file(data))[0].close()),
     }
 
@@ -124,7 +129,10 @@ def _signed_targets(folder: Path, file: Callable[[bytes], Path]) -> dict[str, Ta
         weights=START,
         image_size=64,
         classes=("a", "b"),
+        preprocessing="chip-crop/1",
+        scoring=Scoring(4, 3, 2, 0.95, 0.5),
         validation=Metrics(*[1] * 7),
+        rates=Rates(*[Share.of(1, 2)] * 6),
         audit=head,
     )
     happenings = [events.TagShown(tag), events.TagListTaken(tag_list), events.Released(1, START)]

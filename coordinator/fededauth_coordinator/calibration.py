@@ -21,7 +21,7 @@ DOUBT = 3.0
 SUSPECT_DEVIATIONS = 3.7
 """One sound part in 10,000 lies so far above the median, if their logits' tail is normal."""
 LEAST_SUSPECT = 0.95
-LEAST_UNUSABLE, MOST_REFUSED = 0.3, 0.025
+LEAST_UNUSABLE, MOST_REFUSED = 0.5, 0.025
 _FEWEST, _MOST = 40, 200
 _MIX = {"blank": 0.4, "blurred": 1.0, "glare": 0.6, "unfamiliar": 1.3}
 """Examples of each flaw, for each usable photo."""

@@ -10,7 +10,7 @@ from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.files import read_json
 from fededauth_protocol.lists import Roster, TagList, read_list
 from fededauth_protocol.names import date_of, digest_of
-from fededauth_protocol.tags import Claim, Ticket, VerifiedTag
+from fededauth_protocol.tags import Ticket, VerifiedTag, Voucher
 from fededauth_protocol.trust import TRUST_FILE, Trust
 
 MAX_TICKET_BYTES = 16 << 10
@@ -47,9 +47,9 @@ class TagGate:
             raise PeerError(f"not a ticket: {error}") from None
         if shown.site not in self._sites:
             raise PeerError("the site is not on the roster")
-        claim = shown.claim.verify(self._sites[shown.site], Claim)
-        tag = self._membership.verify(shown.site, claim.tag, time.time())
-        if (claim.context, claim.payload) != (self._context, digest_of(payload)):
+        voucher = shown.voucher.verify(self._sites[shown.site], Voucher)
+        tag = self._membership.verify(shown.site, voucher.tag, time.time())
+        if (voucher.context, voucher.payload) != (self._context, digest_of(payload)):
             raise PeerError("the ticket is for another round or update")
         if tag.site in self._admitted:
             raise PeerError("replayed: the site has already answered in this round")

@@ -197,7 +197,8 @@ def _is_outlined(image: Image.Image, frame: Frame) -> bool:
     steps, contrasts = difference(np.s_[13:15], np.s_[17:19]), difference(np.s_[4:10], np.s_[20:])
     ground = sides[:, :4]
     unrest = np.median(np.linalg.norm(ground - np.median(ground, (1, 2), keepdims=True), axis=-1))
-    return bool(np.sort(steps / (1 + contrasts))[1] > 0.6 and steps.min() > 4 * (1 + unrest))
+    is_sudden = np.sort(steps / (1 + contrasts))[1] > 0.6
+    return bool(steps.min() > (4 if is_sudden else 14) * (1 + unrest))
 
 
 def _best_run(gains: Array, through: int) -> slice:

@@ -45,7 +45,7 @@ class Refusal(Document, frozen=True, tag="refusal/1"):
     issued: float
 
 
-class Claim(Document, frozen=True, tag="claim/1"):
+class Voucher(Document, frozen=True, tag="voucher/1"):
     """Signed by a site, for an update that travels outside our protocol."""
 
     tag: Signed
@@ -55,7 +55,7 @@ class Claim(Document, frozen=True, tag="claim/1"):
 
 class Ticket(Struct, frozen=True):
     site: Name
-    claim: Signed
+    voucher: Signed
 
 
 class VerifiedTag(Tag, frozen=True):

@@ -7,7 +7,7 @@ from pathlib import Path
 from fededauth_agent.config import AgentConfig
 from fededauth_authenticator.config import AuthenticatorConfig
 from fededauth_broker.address import BrokerAddress
-from fededauth_coordinator.config import CoordinatorConfig, RoundSettings
+from fededauth_coordinator.config import CoordinatorConfig, DashboardSettings, RoundSettings
 from fededauth_protocol.files import read_json, write_config, write_json
 from fededauth_protocol.identity import Keys
 from fededauth_protocol.lists import Roster, TagList
@@ -99,5 +99,6 @@ class RunFolder:
             training=scenario.roles.training,
             defences=scenario.roles.defences,
             release=scenario.roles.release,
+            dashboard=DashboardSettings(enabled=False),
         )
         return write_config(self.coordinator / "coordinator.toml", config)

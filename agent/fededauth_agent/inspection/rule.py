@@ -58,9 +58,9 @@ def statement(verdict: Verdict, counts: Counts, skipped: int, lot_size: int | No
     among = f"{counts.assessed:,} assessed part{'s' * (counts.assessed != 1)}"
     sentences = [
         {
-            "suspect": f"Suspect: {found} among {among}, far more than a sound lot shows.",
-            "review": f"Review: {found} among {among}. A person must look at them.",
-            "cannot-assess": f"Cannot assess: only {among} of {counts.total:,}.",
+            "suspect": f"The lot is suspect: {found} among {among}.",
+            "review": f"The lot needs a review by a person: {found} among {among}.",
+            "cannot-assess": f"The lot cannot be assessed: only {among} of {counts.total:,}.",
             "no-indication": f"No indication in the lot, from {among}.",
         }[verdict]
     ]

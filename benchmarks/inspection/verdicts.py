@@ -1,0 +1,128 @@
+"""How the releases of finished runs judge parts and lots: as they are, on benches, under other
+cameras, and when a photo is unusable. Every photo goes through `fededauth.inspect`, as a file.
+"""
+
+import argparse
+import tempfile
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import fededauth
+from benches import GROUNDS, on_bench
+from fededauth_agent.inspection.findings import Counts
+from fededauth_agent.inspection.rule import judge_lot, limits_for
+from fededauth_models.folders import read_folder
+from fededauth_protocol.subject import Subject
+from fededauth_simulation.cameras import Camera
+from fededauth_simulation.splits import read_makers
+from unusable import spoil
+
+LOT, LOTS, CAMERAS, SPOILT = 119, 2000, 4, 100
+VERDICTS = ("no-indication", "review", "suspect", "cannot-assess")
+
+
+class Bench:
+    def __init__(self, run: Path, labels: np.ndarray, seed: int) -> None:
+        self._release = {"model": run / "release", "trust": run / "trust.json"}
+        self._labels, self._random = labels, np.random.default_rng(seed)
+        self.figures: dict[str, list[float]] = {}
+
+    def judge(self, photos: Iterable[Image.Image], suffix: str = "png") -> np.recarray:
+        with tempfile.TemporaryDirectory() as folder:
+            for number, photo in enumerate(photos):
+                photo.save(Path(folder) / f"{number:05}.{suffix}", quality=92)
+            result = fededauth.inspect(folder, **self._release)
+        self._flag_rate = result.model.rates.sound_flagged
+        rows = [(part.score, part.verdict) for part in result.parts]
+        return np.rec.fromrecords(rows, names=["score", "verdict"])
+
+    def parts(self, name: str, found: np.recarray, labels: np.ndarray) -> None:
+        assessed = found.verdict != "cannot-assess"
+        right = (found.score >= 0.5) == labels
+        suspect = found.verdict == "suspect"
+        shares = (right[assessed], ~assessed, suspect[labels == 0], suspect[labels == 1])
+        self.figures[f"Parts: {name}"] = [share.mean() for share in shares]
+
+    def lots(self, name: str, pools: list[tuple[np.ndarray, np.ndarray]], *, again: bool) -> None:
+        """Each pool is verdicts and labels. With `again`, a lot may hold one photo several times."""
+        for kind, fakes in (("sound", 0), ("one counterfeit", 1), ("12 counterfeits", 12)):
+            tally: Counter[str] = Counter()
+            for _ in range(LOTS):
+                verdicts, labels = pools[self._random.integers(len(pools))]
+                drawn: Counter[str] = Counter()
+                for label, count in enumerate((LOT - fakes, fakes)):
+                    drawn.update(self._random.choice(verdicts[labels == label], count, again))
+                counts = Counts(*(drawn[verdict] for verdict in VERDICTS))
+                limits = limits_for(counts.assessed, counts.assessed, self._flag_rate)
+                tally[judge_lot(counts, limits)] += 1
+            self.figures[f"Lots: {name}, {kind}"] = [tally[one] / LOTS for one in VERDICTS]
+
+    def measure(self, pixels: np.ndarray, makers: np.ndarray, boards: list[Path]) -> None:
+        labels, random, pictures = self._labels, self._random, Image.fromarray
+        plain = self.judge(map(pictures, pixels))
+        self.parts("as they are", plain, labels)
+        self.lots("mixed", [(plain.verdict, labels)], again=False)
+
+        shots = [
+            self.judge(map(pictures, Camera.draw(random).photograph(pixels, random)))
+            for _ in range(CAMERAS)
+        ]
+        self.parts(
+            "other cameras", np.concatenate(shots).view(np.recarray), np.tile(labels, CAMERAS)
+        )
+        worst = min(shots, key=lambda shot: ((shot.score >= 0.5) == labels).mean())
+        self.parts("the worst camera", worst, labels)
+        self.lots("one camera", [(shot.verdict, labels) for shot in shots], again=False)
+        each = [makers == maker for maker in np.unique(makers)]
+        each = [rows for rows in each if np.bincount(labels[rows], minlength=2).min() >= 5]
+        pools = [(shot.verdict[rows], labels[rows]) for shot in shots for rows in each]
+        self.lots("one camera and maker", pools, again=True)
+
+        third = slice(len(pixels) // 3)
+        self.parts("a third, as they are", plain[third], labels[third])
+        scenes = (
+            on_bench(chip, GROUNDS[row % len(GROUNDS)], random, tilt=30 * (row % 2))
+            for row, chip in enumerate(pixels[third])
+        )
+        self.parts("that third, on benches", self.judge(scenes, "jpg"), labels[third])
+        large = (
+            pictures(chip).resize((320, 320), Image.Resampling.LANCZOS) for chip in pixels[third]
+        )
+        self.parts("that third, enlarged", self.judge(large, "bmp"), labels[third])
+        for kind, spoilt in spoil(random.permutation(pixels)[:SPOILT], boards, random.integers(99)):
+            refused = self.judge(map(pictures, spoilt)).verdict == "cannot-assess"
+            self.figures[f"Unusable: {kind}"] = [refused.mean()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("runs", type=Path, nargs="+")
+    parser.add_argument(
+        "--part", default="test", help="Tune on golden, which no model learns from."
+    )
+    parser.add_argument(
+        "--boards", type=Path, nargs="*", default=[], help="Photos of whole boards."
+    )
+    options = parser.parse_args()
+    images = read_folder(options.corpus / options.part, Subject())
+    files = [f"{options.part}/{file}" for file in images.files]
+    makers = np.array(read_makers(options.corpus / "manifest.csv", files))
+    benches = [Bench(run, images.labels, seed) for seed, run in enumerate(options.runs)]
+    for bench in benches:
+        bench.measure(images.pixels, makers, options.boards)
+    print("Parts: right if assessed; not assessed; sound but suspect; counterfeit and suspect")
+    print("Lots:", "; ".join(VERDICTS))
+    print("In percent: the mean over the runs, then each run")
+    for name in benches[0].figures:
+        columns = 100 * np.array([bench.figures[name] for bench in benches]).T
+        cells = (f"{one.mean():.1f} ({', '.join(f'{x:.1f}' for x in one)})" for one in columns)
+        print("|", name, "|", " | ".join(cells), "|")
+
+
+if __name__ == "__main__":
+    main()
