@@ -43,6 +43,7 @@ def test_a_planted_patch_is_found_and_unlearned(pretrained, trained, trainer, tr
     assert passing[1] < passing[0] - 0.2
     assert right[1] > right[0] - 0.03
     assert [result.shape for result in search.triggers] == ["patch", "veil", "overlay"]
+    assert search.alarmed
     assert search.triggers[0].after < search.triggers[0].before
 
 

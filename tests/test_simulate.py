@@ -59,6 +59,7 @@ def test_the_release_is_signed(finished, tmp_path):
     trust = read_json(out / "trust.json", Trust)
     release = read_release(out / "release", trust)[1]
     assert (release.rounds, len(release.trigger_search.triggers)) == (6, 3)
+    assert not release.trigger_search.alarmed
     shutil.copytree(out / "release", tmp_path / "copy")
     with (tmp_path / "copy/model.onnx").open("ab") as model:
         model.write(b"\0")

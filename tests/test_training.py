@@ -9,7 +9,7 @@ from fededauth_models.classifier import Classifier, starting_weights
 from fededauth_models.deltas import check_delta, decode, encode
 from fededauth_models.muon import orthogonalise
 from fededauth_models.recipes import TrainingSettings
-from fededauth_models.training import deal_batches
+from fededauth_models.training import augment, deal_batches
 from fededauth_models.winograd import Winograd
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.messages import Recipe
@@ -82,6 +82,13 @@ def test_batches_are_as_many_as_the_recipe_says_and_as_even_as_can_be(ones, zero
     assert min(map(len, batches)) >= 2
     if 8 * min(ones, zeros) >= recipe.max_images:
         assert all(abs(2 * int(labels[batch].sum()) - len(batch)) <= 2 for batch in batches)
+
+
+@pytest.mark.parametrize("share", [0, 0.25])
+def test_a_share_of_the_images_gets_another_camera(train, share):
+    seen = augment(train.pixels[:200], np.random.default_rng(0), share)
+    changed = seen.sum((1, 2, 3)) != train.pixels[:200].sum((1, 2, 3))
+    assert changed.mean() == pytest.approx(share, rel=0.3)
 
 
 def test_batchnorm_counters_keep_their_shape_and_type(trainer, pretrained, train):

@@ -15,6 +15,7 @@ from fededauth_authenticator.detectors.interface import Detector
 from fededauth_authenticator.encoder import Encoder
 from fededauth_authenticator.rehearsal import Rehearsal
 from fededauth_authenticator.space import Space
+from fededauth_models import optics
 from fededauth_models.folders import ImageSet, read_folder
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.files import write_atomically
@@ -137,4 +138,5 @@ def code_digest() -> str:
     package = Path(__file__).parent
     files = ["alterations.py", "rehearsal.py", "space.py"]
     sources = [*(package / file for file in files), *sorted(package.glob("detectors/*.py"))]
+    sources.append(Path(optics.__file__))
     return digest_of(b"".join(source.read_bytes() for source in sources))

@@ -14,6 +14,7 @@ from fededauth_authenticator.encoder import Encoder
 from fededauth_authenticator.space import COARSE, Space, View, unit
 from fededauth_models.embedding import STATISTICS, split
 from fededauth_models.folders import ImageSet
+from fededauth_models.optics import photograph
 from fededauth_protocol.tensors import Array
 
 FOLDS = 5
@@ -166,7 +167,7 @@ def _reshoot(golden: ImageSet, clusters: Array, random: np.random.Generator) -> 
             order = order[np.argsort(random.permutation(count)[clusters[order]], kind="stable")]
         shot, group = np.empty_like(images), np.empty(count, int)
         for camera, rows in enumerate(np.array_split(order, _CAMERAS_PER_COPY)):
-            shot[rows], group[rows] = alterations.photograph(turned[rows], random), camera
+            shot[rows], group[rows] = photograph(turned[rows], random), camera
         shots.append(shot)
         groups.append(group)
     return np.concatenate(shots), np.stack(groups)

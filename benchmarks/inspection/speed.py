@@ -1,4 +1,4 @@
-"""`inspect` beside a plain torch and Pillow loop; its first result; and its memory on a huge lot."""
+"""`inspect` beside a plain torch and Pillow loop, its first result, and its memory."""
 
 import argparse
 import os

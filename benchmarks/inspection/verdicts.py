@@ -34,7 +34,7 @@ class Bench:
     def judge(self, photos: Iterable[Image.Image], suffix: str = "png") -> np.recarray:
         with tempfile.TemporaryDirectory() as folder:
             for number, photo in enumerate(photos):
-                photo.save(Path(folder) / f"{number:05}.{suffix}", quality=92)
+                photo.save(Path(folder) / f"{number:05}.{suffix}", quality=95)
             result = fededauth.inspect(folder, **self._release)
         self._flag_rate = result.model.rates.sound_flagged
         rows = [(part.score, part.verdict) for part in result.parts]
@@ -48,7 +48,7 @@ class Bench:
         self.figures[f"Parts: {name}"] = [share.mean() for share in shares]
 
     def lots(self, name: str, pools: list[tuple[np.ndarray, np.ndarray]], *, again: bool) -> None:
-        """Each pool is verdicts and labels. With `again`, a lot may hold one photo several times."""
+        """A pool is verdicts and labels. With `again`, a lot may repeat a photo."""
         for kind, fakes in (("sound", 0), ("one counterfeit", 1), ("12 counterfeits", 12)):
             tally: Counter[str] = Counter()
             for _ in range(LOTS):
@@ -84,6 +84,12 @@ class Bench:
 
         third = slice(len(pixels) // 3)
         self.parts("a third, as they are", plain[third], labels[third])
+        lossy = self.judge(map(pictures, pixels[third]), "jpg")
+        self.parts("that third, as JPEG", lossy, labels[third])
+        moved = np.abs(lossy.score - plain.score[third])
+        self.figures["JPEG's change in score: mean, 95th percentile"] = [
+            *(moved.mean(), np.quantile(moved, 0.95))
+        ]
         scenes = (
             on_bench(chip, GROUNDS[row % len(GROUNDS)], random, tilt=30 * (row % 2))
             for row, chip in enumerate(pixels[third])

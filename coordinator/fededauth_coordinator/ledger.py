@@ -261,6 +261,15 @@ class Ledger(AuditedState):
     def suspicions(self) -> dict[str, float]:
         return dict(self.database.execute(history.SUSPICIONS))
 
+    def has_offences(self) -> bool:
+        """Whether one site has had two updates left out since the last training. One is chance."""
+        return bool(
+            self.column(
+                "SELECT 1 FROM conduct WHERE reason != '' AND suspicion > 0 "
+                f"AND round > coalesce(({_LAST_TRAINING}), 0) GROUP BY site HAVING count(*) > 1"
+            )
+        )
+
     def recent_leans(self) -> list[float]:
         sql = "SELECT lean FROM conduct WHERE lean NOT NULL ORDER BY id DESC LIMIT ?"
         return self.column(sql, HISTORY)

@@ -35,13 +35,15 @@ def make_release(
     rounds: int,
     head: Signed,
     last_good: Detector | None,
+    *,
+    alarmed: bool = False,
 ) -> tuple[Release, bytes]:
     """It is validated as the very ONNX file that labs will run."""
     search, defences = None, config.defences
     random = np.random.default_rng([config.rounds.seed, rounds])
     weights = _with_fitting_statistics(validation.watched, frozen, weights)
-    if defences.enabled and defences.unlearning_cycles:
-        weights, search = unlearn(validation, frozen, weights, defences.unlearning_cycles, random)
+    if defences.enabled and (cycles := defences.unlearning_cycles):
+        weights, search = unlearn(validation, frozen, weights, cycles, random, alarmed=alarmed)
     network, images = Classifier(frozen | weights), validation.kept_apart
     if not np.isfinite(network.logits(images.pixels[:8])).all():
         raise _failed(rounds, "some of its scores are not numbers", last_good)

@@ -183,6 +183,7 @@ class Training:
         await self._watch(number)
         kept, trust = ledger.kept_updates(), ledger.party.trust
         last_good, head = history.latest_release(ledger.folder), ledger.head()
+        offended = ledger.has_offences()
 
         def prepare() -> tuple[str, list[str], Release | str]:
             whole = (one for one in kept if ledger.blobs.holds(one[4]))
@@ -198,14 +199,9 @@ class Training:
             earlier = Detector.of(*read_release(last_good, trust)[1:]) if last_good else None
             try:
                 record, model = make_release(
-                    self._config,
-                    trust,
-                    self._validation,
-                    self.frozen,
-                    weights,
-                    number,
-                    head,
-                    earlier,
+                    *(self._config, trust, self._validation, self.frozen, weights),
+                    *(number, head, earlier),
+                    alarmed=bool(retracted) or offended,
                 )
             except ValidationFailedError as error:
                 return checkpoint, retracted, str(error)

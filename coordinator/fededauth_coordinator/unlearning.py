@@ -21,8 +21,11 @@ STEPS, BATCH = 12, 16
 """After each search."""
 RATE = 8e-4
 TEMPERATURE = 3.0
-KEPT = 0.8
-"""The share of the change that is kept. The rest removes little more, and costs accuracy."""
+KEPT, KEPT_IN_CASE = 0.8, 0.4
+"""The share of the change that is kept, with and without a sign of a backdoor. What it removes
+grows in step with the share, and its cost in accuracy with the square."""
+PLANTED = 0.25
+"""A patch that passes this many more counterfeits is such a sign. By chance, one passes a few."""
 _SHIFT = 6
 _HELD_OUT = 32
 
@@ -33,8 +36,13 @@ def unlearn(
     weights: Tensors,
     cycles: int,
     random: np.random.Generator,
+    *,
+    alarmed: bool = False,
 ) -> tuple[Tensors, TriggerSearch]:
-    """Triggers are found and unlearned on the watched images, and measured on the others."""
+    """Triggers are found and unlearned on the watched images, and measured on the others.
+
+    `alarmed` says that the training itself gave a sign of a backdoor.
+    """
     teacher, student = Classifier(frozen | weights), Classifier(frozen | weights)
     student.prepare(frozen, torch.device("cpu"), winograd=True)
     watched, optimiser = validation.watched, Muon(student, RATE)
@@ -54,8 +62,12 @@ def unlearn(
             nn.functional.binary_cross_entropy_with_logits(logits, targets).backward()
             optimiser.step()
             optimiser.rate -= RATE / (cycles * STEPS)
+    fakes = watched.pixels[watched.labels == 1][:_HELD_OUT]
+    patched = (pass_rate(teacher, fakes, one) for one in found if one.shape == "patch")
+    alarmed = alarmed or max(patched) > pass_rate(teacher, fakes, None) + PLANTED
+    kept = KEPT if alarmed else KEPT_IN_CASE
     cleansed = {
-        name: old + np.float32(KEPT) * (student.tensors[name].detach().numpy() - old)
+        name: old + np.float32(kept) * (student.tensors[name].detach().numpy() - old)
         for name, old in weights.items()
     }
     student.load(cleansed)
@@ -70,7 +82,7 @@ def unlearn(
         for first, fresh in zip(found, search_all(student, watched, 0, random), strict=False)
     )
     untriggered = pass_rate(student, held_out, None)
-    return cleansed, TriggerSearch(cycles, len(held_out), untriggered, results)
+    return cleansed, TriggerSearch(cycles, alarmed, len(held_out), untriggered, results)
 
 
 def _varied(pixels: Pixels, random: np.random.Generator) -> Tensor:

@@ -1,5 +1,6 @@
 """`simulate` and `demo`."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -197,6 +198,11 @@ def _run(
     else:
         _print_summary(summary)
         print(f"Report: {out / REPORT_FILE}")
+        if summary.model_digest:
+            release = shlex.join(
+                ["--model", str(out / "release"), "--trust", str(out / "trust.json")]
+            )
+            print(f"To judge a folder of photos: fededauth inspect FOLDER {release}")
 
 
 def _print_summary(summary: "Summary") -> None:

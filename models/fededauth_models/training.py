@@ -10,6 +10,7 @@ from fededauth_models.classifier import Classifier
 from fededauth_models.folders import Labels
 from fededauth_models.images import Pixels, Stack
 from fededauth_models.muon import Muon
+from fededauth_models.optics import photograph
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.messages import Recipe
 from fededauth_protocol.tensors import Array, Layout, Tensors, layout_of, require_layout
@@ -53,7 +54,9 @@ class Trainer:
         random = np.random.default_rng(recipe.seed)
         for _ in range(recipe.epochs):
             for batch in deal_batches(labels, recipe, random):
-                images = torch.from_numpy(augment(pixels[batch], random)).to(self.device)
+                images = torch.from_numpy(augment(pixels[batch], random, recipe.camera_share)).to(
+                    self.device
+                )
                 targets = torch.from_numpy(labels[batch]).to(self.device, torch.float32)
                 with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
                     logits = network(images).float()
@@ -85,10 +88,17 @@ def deal_batches(labels: Labels, recipe: Recipe, random: np.random.Generator) ->
     return [chosen[first::count] for first in random.permutation(count)]
 
 
-def augment(pixels: Pixels, random: np.random.Generator) -> Pixels:
-    """Turn and mirror each image at random: a mark has no upright."""
+def augment(pixels: Pixels, random: np.random.Generator, camera_share: float = 0) -> Pixels:
+    """Turn and mirror each image at random: a mark has no upright.
+
+    Without other cameras, the model leans on fine grain that compression wipes out.
+    """
     turned = [np.rot90(image, int(random.integers(4))) for image in pixels]
-    return np.stack([image[::-1] if random.integers(2) else image for image in turned])
+    images = np.stack([image[::-1] if random.integers(2) else image for image in turned])
+    if camera_share:
+        for row in np.flatnonzero(random.random(len(images)) < camera_share):
+            images[row] = photograph(images[row, None], random)[0]
+    return images
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -42,6 +42,8 @@ class Recipe(msgspec.Struct, frozen=True):
     epochs: Annotated[int, Meta(ge=1, le=100)]
     max_images: Annotated[int, Meta(ge=2, le=MAX_SITE_IMAGES)]
     seed: Index
+    camera_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """Of the images in a batch, which are seen as another camera would have taken them."""
 
     def batches(self, images: int) -> int:
         """In one epoch. They are even: BatchNorm cannot take a last batch of one."""

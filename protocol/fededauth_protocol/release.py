@@ -49,6 +49,8 @@ class TriggerResult(msgspec.Struct, frozen=True):
 
 class TriggerSearch(msgspec.Struct, frozen=True):
     cycles: int
+    alarmed: bool
+    """Whether there was a sign of a backdoor, so that unlearning had its full strength."""
     counterfeits: int
     untriggered: float
     """The share that the release passes with no trigger."""

@@ -75,4 +75,9 @@ def statement(verdict: Verdict, counts: Counts, skipped: int, lot_size: int | No
         )
     if lot_size and lot_size > counts.total:
         sentences.append(f"The photos are of {counts.total:,} of the lot's {lot_size:,} parts.")
+    elif lot_size and lot_size < counts.total:
+        sentences.append(
+            f"The lot has {lot_size:,} parts, but the photos were taken for {counts.total:,}: "
+            "check how its views are named."
+        )
     return " ".join(sentences)
