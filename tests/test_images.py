@@ -42,7 +42,9 @@ def test_the_same_pixels_in_any_form(chip, tmp_path, mode, kind, options, tolera
 def test_deep_grey_is_scaled_and_not_clipped(chip, tmp_path, full_scale, suffix):
     grey = np.asarray(chip.convert("L"))
     Image.fromarray(np.rint(grey / 255 * full_scale).astype("u2")).save(tmp_path / f"a.{suffix}")
-    assert np.array_equal(read_image(tmp_path / f"a.{suffix}", 64)[..., 1], grey)
+    Image.fromarray(grey.astype("u2") * ((full_scale + 1) // 256)).save(tmp_path / f"b.{suffix}")
+    for name in "ab":
+        assert np.array_equal(read_image(tmp_path / f"{name}.{suffix}", 64)[..., 1], grey)
 
 
 def write_deep_colour(path, values):

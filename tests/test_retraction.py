@@ -36,6 +36,13 @@ def test_chance_a_lean_alone_or_an_echo_alone_is_seldom_enough():
         assert sum(bool(echoing(*history(seed, group, shared, lean))) for seed in range(20)) <= 1
 
 
+def test_one_site_that_echoes_itself_is_taken_back_only_if_it_clearly_leans():
+    cosines, sites, rounds, leans = history(0, 1, 0.5, 0)
+    for lean, expected in ((0.4, []), (2, SITES[:1])):
+        leans[:: len(SITES)] = lean
+        assert echoing(cosines, sites, rounds, leans) == expected
+
+
 @pytest.mark.parametrize("sites", [["a"], ["a", "b"] * 10, [*"abcdef"]])
 def test_too_little_history_accuses_nobody(sites):
     count = len(sites)

@@ -16,7 +16,7 @@ from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.release import Scoring, Views
 from fededauth_protocol.tensors import Array
 
-DOUBT = 3.0
+DOUBT = 2.0
 """Further views seldom change the sign of a logit past this."""
 SUSPECT_DEVIATIONS = 3.7
 """One sound part in 10,000 lies so far above the median, if their logits' tail is normal."""

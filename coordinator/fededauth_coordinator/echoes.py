@@ -17,6 +17,8 @@ NEAR = 2
 FIRST, FURTHER = 6.0, 4.5
 """In standard deviations: what starts a group, and the echo of the group that adds a site."""
 _LEAST_ECHO = 3.5
+_LEAN_ALONE = 2.0
+"""A few hard images make an honest site echo itself, so one site alone must clearly lean."""
 _FEWEST_SITES = 5
 
 
@@ -39,6 +41,8 @@ def echoing(cosines: Array, sites: Sequence[str], rounds: Array, leans: Array) -
         if not joining.any():
             break
         group |= joining
+    if group.sum() == 1 and lean[group, group] < _LEAN_ALONE:
+        return []
     return list(map(str, names[group]))
 
 

@@ -184,4 +184,5 @@ def _to_eight_bits(values: NDArray[np.float32], also: tuple[int, ...] = ()) -> P
     """Cameras put 8 or 12 bits in a 16-bit file, and do not say so."""
     peak = values.max()
     full_scale = next((one for one in (*also, 255, 4095, 65535) if peak <= one), peak)
-    return np.asarray((values.clip(0) * (255 / full_scale)).round(), np.uint8)
+    # 256 equal steps, so that a level gives the same byte whether it was shifted or scaled up.
+    return np.asarray((values * (256 / (full_scale + (full_scale > 1)))).clip(0, 255), np.uint8)

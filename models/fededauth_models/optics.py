@@ -10,8 +10,11 @@ from fededauth_models.images import Pixels
 from fededauth_protocol.tensors import Array
 
 
-def photograph(images: Pixels, random: np.random.Generator) -> Pixels:
-    """The images as one random camera, on one bench, would have taken them."""
+def photograph(images: Pixels, random: np.random.Generator, lossless: float = 0.4) -> Pixels:
+    """The images as one random camera, on one bench, would have taken them.
+
+    `lossless` is the chance that it does not compress them.
+    """
     shots: Array = images / np.float32(255)
     if random.random() < 0.15:
         shots = rotate(shots, random.uniform(-6, 6), (1, 2), False, order=1, mode="nearest")
@@ -26,7 +29,7 @@ def photograph(images: Pixels, random: np.random.Generator) -> Pixels:
     shots = shots * (falloff * random.uniform(0.85, 1.15) * random.uniform(0.86, 1.14, 3))
     grain = random.standard_normal((*shots.shape[:3], random.choice([1, 3, 3])), np.float32)
     taken = quantise(shots + 0.028 * random.random() ** 1.5 * grain)
-    if random.random() < 0.4:
+    if random.random() < lossless:
         return taken
     quality, subsampling = int(random.integers(45, 98)), int(random.choice([0, 2, 2]))
     for shot in taken:

@@ -21,7 +21,7 @@ class TrainingSettings(Settings, frozen=True):
     batch_size: Annotated[int, Meta(ge=2, le=1024)] = 16
     epochs: Annotated[int, Meta(ge=1, le=100)] = 1
     max_images: Annotated[int, Meta(ge=2, le=MAX_SITE_IMAGES)] = 256
-    camera_share: Annotated[float, Meta(ge=0, le=1)] = 0.2
+    camera_share: Annotated[float, Meta(ge=0, le=1)] = 0.1
     server_momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.5
 
     def side(self, image_size: int) -> int:

@@ -91,13 +91,14 @@ def deal_batches(labels: Labels, recipe: Recipe, random: np.random.Generator) ->
 def augment(pixels: Pixels, random: np.random.Generator, camera_share: float = 0) -> Pixels:
     """Turn and mirror each image at random: a mark has no upright.
 
-    Without other cameras, the model leans on fine grain that compression wipes out.
+    Without other cameras, the model leans on fine grain that compression wipes out. They
+    all compress, so that it can tell their images from those whose grain can be trusted.
     """
     turned = [np.rot90(image, int(random.integers(4))) for image in pixels]
     images = np.stack([image[::-1] if random.integers(2) else image for image in turned])
     if camera_share:
         for row in np.flatnonzero(random.random(len(images)) < camera_share):
-            images[row] = photograph(images[row, None], random)[0]
+            images[row] = photograph(images[row, None], random, lossless=0)[0]
     return images
 
 

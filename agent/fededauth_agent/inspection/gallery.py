@@ -4,11 +4,13 @@ import base64
 import heapq
 import io
 from dataclasses import dataclass, field
+from itertools import count
+from typing import get_args
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from fededauth_agent.inspection.findings import Part, View
+from fededauth_agent.inspection.findings import Part, Verdict, View
 from fededauth_models.detector import Detector
 from fededauth_models.images import Photo, Pixels
 from fededauth_models.parallel import in_parallel
@@ -40,30 +42,35 @@ class Plate:
     pictures: list[Picture] = field(compare=False)
 
 
+@dataclass
+class _Shelf:
+    room: int
+    plates: list[Plate] = field(default_factory=list)
+
+    def offer(self, rank: tuple[float, int], part: Part, photos: list[Photo]) -> None:
+        """When it is full, the lowest ranks go."""
+        if self.room >= len(photos) or (self.plates and rank > self.plates[0].rank):
+            pairs = zip(part.views, photos, strict=True)
+            pictures = [Picture(view, photo.pixels, _scene(photo)) for view, photo in pairs]
+            heapq.heappush(self.plates, Plate(rank, part, pictures))
+            self.room -= len(photos)
+            while self.room < 0:
+                self.room += len(heapq.heappop(self.plates).pictures)
+
+
 class Gallery:
     def __init__(self) -> None:
-        self.flagged: list[Plate] = []
-        self.unassessed: list[Plate] = []
-        self.clear: list[Plate] = []
-        self._room = {"flagged": MOST_FLAGGED, "unassessed": MOST_UNASSESSED, "clear": MOST_CLEAR}
-        self._count = 0
+        flagged, unassessed, clear = map(_Shelf, (MOST_FLAGGED, MOST_UNASSESSED, MOST_CLEAR))
+        self.flagged, self.unassessed, self.clear = flagged.plates, unassessed.plates, clear.plates
+        self._shelves = dict(
+            zip(get_args(Verdict), (clear, unassessed, flagged, flagged), strict=True)
+        )
+        self._order = count(0, -1)
 
     def add(self, part: Part, photos: list[Photo]) -> None:
-        kind = {"no-indication": "clear", "cannot-assess": "unassessed"}.get(
-            part.verdict, "flagged"
-        )
-        self._count += 1
-        plates: list[Plate] = getattr(self, kind)
-        rank = (part.score if kind == "flagged" else 0, -self._count)
-        if self._room[kind] >= len(photos) or (plates and rank > plates[0].rank):
-            pictures = [
-                Picture(view, photo.pixels, _scene(photo))
-                for view, photo in zip(part.views, photos, strict=True)
-            ]
-            heapq.heappush(plates, Plate(rank, part, pictures))
-            self._room[kind] -= len(photos)
-            while self._room[kind] < 0:
-                self._room[kind] += len(heapq.heappop(plates).pictures)
+        shelf = self._shelves[part.verdict]
+        score = part.score if shelf.plates is self.flagged else 0
+        shelf.offer((score, next(self._order)), part, photos)
 
     def finish(self, detector: Detector) -> None:
         for plates in (self.flagged, self.unassessed, self.clear):
