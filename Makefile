@@ -9,6 +9,8 @@ install: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --editable '.[all,dev]'
+	@# On every core, where pip uses one. Some packages ship files that do not compile.
+	$(BIN)/python -W ignore -m compileall -j 0 -qq .venv/lib fededauth */fededauth_* || true
 	touch $@
 
 programs:

@@ -28,11 +28,14 @@ from scripted import ScriptedSite
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-SLOWEST = ("simulate", "screen", "install", "release", "robustness", "privacy", "deployment")
+SLOWEST = ("simulate", "release", "install", "robustness", "screen", "deployment", "privacy")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that the workers end together."""
+    """The longest files start first, so that the workers end together.
+
+    The second needs no screen, so that only the first has to prepare one.
+    """
     ranks = {f"test_{name}": rank for rank, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 

@@ -32,6 +32,7 @@ from fededauth_protocol.tags import Tag
 ROOT = Path(__file__).parent.parent
 FEDEDAUTH = [sys.executable, "-m", "fededauth"]
 QUICK = ("--config", ROOT / "tests/quick.toml", "--no-alone")
+TINY = ("--config", ROOT / "tests/tiny.toml", "--no-alone")
 SOME_DIGEST = digest_of(b"")
 
 

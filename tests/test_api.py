@@ -20,7 +20,7 @@ from parties import ROOT
 @pytest.fixture
 def sites(train, tmp_path):
     write_folder(tmp_path / "honest", train.pixels[:40], train.labels[:40])
-    attack, random = Attack(name="blend"), np.random.default_rng(0)
+    attack, random = Attack(name="scratch", opacity=1), np.random.default_rng(0)
     write_folder(
         tmp_path / "poisoned", *poison(train.pixels[40:80], train.labels[40:80], attack, 0, random)
     )

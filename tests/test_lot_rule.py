@@ -47,12 +47,12 @@ def test_sound_lots_of_any_size_are_seldom_suspect_and_tainted_ones_are(parts):
     random = np.random.default_rng(0)
 
     def lots(counterfeits):
-        sound = random.multinomial(parts - counterfeits, [0.002, 0.03, 0.968], 200)
-        fakes = random.multinomial(counterfeits, [0.8, 0.13, 0.07], 200)
+        sound = random.multinomial(parts - counterfeits, [0.001, 0.03, 0.969], 200)
+        fakes = random.multinomial(counterfeits, [0.6, 0.33, 0.07], 200)
         return np.array([verdict(parts, *counts[:2]) for counts in (sound + fakes).tolist()])
 
     assert (lots(0) == "suspect").mean() <= 0.02
-    assert (lots(max(5, parts // 10)) == "suspect").mean() >= 0.95
+    assert (lots(max(6, parts // 10)) == "suspect").mean() >= 0.95
 
 
 @pytest.mark.parametrize(

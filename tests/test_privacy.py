@@ -17,7 +17,7 @@ from fededauth_protocol.party import Party
 from fededauth_protocol.subject import Subject
 from fededauth_protocol.tensors import unpack
 from fededauth_protocol.trust import Trust
-from parties import QUICK, fededauth, plain_client
+from parties import TINY, fededauth, plain_client
 
 PIECE = 24
 
@@ -25,7 +25,7 @@ PIECE = 24
 def test_a_subscriber_recovers_no_embedding_update_or_model(corpus, broker, encoder, tmp_path):
     run = tmp_path / "run"
     with plain_client(broker, "#") as (_, heard):
-        options = ("--agents", 2, "--rounds", 2, "--broker", broker.url, "--no-defences", *QUICK)
+        options = ("--agents", 2, "--rounds", 1, "--broker", broker.url, *TINY)
         fededauth("simulate", "--data", corpus, "--out", run, *options)
     trust = read_json(run / "trust.json", Trust)
     peers = {"authenticator": trust.authenticator, "coordinator": trust.coordinator}

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -298,8 +299,8 @@ def test_a_new_golden_set_and_new_keys_each_bring_a_new_tag(federation, settings
 
 
 def test_a_share_of_the_cpu_means_rests_in_proportion(monkeypatch):
-    pace, rests = Pace(0.25), []
+    rests = []
+    pace = Pace(0.25, SimpleNamespace(wait=rests.append))
     monkeypatch.setattr(time, "monotonic", lambda: pace._since + 2)
-    pace.abandoned.wait = rests.append
     pace()
     assert rests == [pytest.approx(6)]

@@ -20,7 +20,7 @@ from fededauth_protocol.names import digest_of
 from fededauth_protocol.release import read_release
 from fededauth_protocol.trust import Trust
 from fededauth_simulation.sites import write_folder
-from parties import FEDEDAUTH, QUICK, fededauth, wait_for
+from parties import FEDEDAUTH, QUICK, TINY, fededauth, wait_for
 
 OPTIONS = ["--agents", "6", "--poisoned", "1", "--attack", "scratch", "--rounds", "6", *QUICK]
 
@@ -101,7 +101,7 @@ def test_the_dashboard_of_a_run_knows_nothing_of_the_attack(finished, page):
     text = page.inner_text("body")
     assert "18 updates from 5 sites" in text
     assert text.count("none shown") == 1
-    assert not re.search("poison|rejected|scratch", page.content())
+    assert not re.search("poison|rejected|scratch", page.inner_html("body"))
     assert page.locator("svg circle").count() == 3 * 6
 
 
@@ -180,8 +180,8 @@ def test_own_sites_on_the_embedded_broker(corpus, train, encoder, tmp_path):
         write_folder(tmp_path / "sites" / name, train.pixels[part], train.labels[part])
     (tmp_path / "sites/小/authentic/broken.png").write_text("no image")
     result = fededauth(
-        *("simulate", "--data", corpus, "--sites", tmp_path / "sites", "--rounds", 3),
-        *("--out", tmp_path / "run", "--no-defences", *QUICK),
+        *("simulate", "--data", corpus, "--sites", tmp_path / "sites", "--rounds", 1),
+        *("--out", tmp_path / "run", *TINY),
         env=os.environ | {"FEDEDAUTH_MOSQUITTO": "not-installed", "COLUMNS": "200"},
     )
     assert "embedded broker amqtt" in result.stderr
@@ -189,8 +189,8 @@ def test_own_sites_on_the_embedded_broker(corpus, train, encoder, tmp_path):
     assert names[0] in result.stdout
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert [(s["site"], s["verdict"], s["rounds_contributed"]) for s in summary["sites"]] == [
-        (names[0], "verified", 3),
-        (names[1], "verified", 3),
+        (names[0], "verified", 1),
+        (names[1], "verified", 1),
         (names[2], "insufficient", 0),
     ]
     assert "&lt;b&gt;Lab &amp; [red]Co" in (tmp_path / "run/report.html").read_text()

@@ -15,10 +15,10 @@ from PIL import Image
 
 from fededauth.parties import CONFIGS
 from fededauth_broker.address import BrokerAddress
-from fededauth_models import runtime
 from fededauth_models.deltas import check_delta, decode, encode
 from fededauth_models.images import read_image
 from fededauth_models.labelling import label_files
+from fededauth_models.vetting import require_plain_graph
 from fededauth_protocol import auditing, backup, envelope, events, messages
 from fededauth_protocol.audit import START, Entry, Head, line_of
 from fededauth_protocol.blobs import Offer
@@ -76,7 +76,7 @@ def targets(folder: Path) -> dict[str, Target]:
         "config": Target(configs, config),
         "broker URL": Target([b"mqtts://u:p%40@a.example:443 http://u:p@[::1]:3128"], url),
         "update": Target([pack(encode(weights))], update),
-        "ONNX graph": Target([_graph()], runtime._require_plain_graph),
+        "ONNX graph": Target([_graph()], require_plain_graph),
         "image": Target(_images(), lambda data: read_image(file(data), 32)),
         "manifest": Target(
             [b'file,maker\ntrain/authentic/1.png,"a, b"\n'],

@@ -20,10 +20,12 @@ DOUBT = 2.0
 """Further views seldom change the sign of a logit past this."""
 SUSPECT_DEVIATIONS = 3.7
 """One sound part in 10,000 lies so far above the median, if their logits' tail is normal."""
-LEAST_SUSPECT = 0.95
+LEAST_SUSPECT, MOST_CAUGHT = 0.95, 0.6
+"""Of the counterfeits. That tail is not normal: a few sound parts have real scratches or dirt,
+too few for a validation set to show, and each sends its lot to review."""
 LEAST_UNUSABLE, MOST_REFUSED = 0.5, 0.025
 _FEWEST, _MOST = 40, 200
-_MIX = {"blank": 0.4, "blurred": 1.0, "glare": 0.6, "unfamiliar": 1.3}
+_MIX = {"blank": 0.4, "blurred": 1.2, "glare": 0.6, "unfamiliar": 1.6}
 """Examples of each flaw, for each usable photo."""
 _FAR = 1.5
 """Times the distance of the furthest usable example."""
@@ -59,11 +61,12 @@ def calibrate(
     scoring = Scoring(views, DOUBT, temperature=1, suspect=1, unusable=0)
     readings = Detector(model, images.pixels.shape[1], scoring, threads)(images.pixels)
     temperature = fit_temperature(readings.logits, images.labels)
-    suspect = score_of(suspect_logit(readings.logits[images.labels == 0]), temperature)
+    sound, counterfeit = (readings.logits[images.labels == label] for label in (0, 1))
+    least = max(suspect_logit(sound), float(np.quantile(counterfeit, 1 - MOST_CAUGHT)))
     scoring = replace(
         scoring,
         temperature=temperature,
-        suspect=max(LEAST_SUSPECT, float(suspect)),
+        suspect=max(LEAST_SUSPECT, float(score_of(least, temperature))),
         unusable=max(LEAST_UNUSABLE, float(np.quantile(readings.any_flaw, 1 - MOST_REFUSED))),
     )
     return scoring, Readings(readings.logits, readings.flaw_odds, scoring)

@@ -31,7 +31,7 @@ def blank(image: Array, random: Generator) -> Array:
 def blurred(image: Array, random: Generator) -> Array:
     """Out of focus, or shaken."""
     scale = len(image) / 64
-    if random.random() < 0.55:
+    if random.random() < 0.45:
         return _smooth(image, scale * np.exp(random.uniform(np.log(1.5), np.log(6))))
     angle = random.choice([0, np.pi / 2, random.uniform(0, np.pi)])
     reach = scale * random.uniform(4, 10)
@@ -147,12 +147,21 @@ def _pattern(image: Array, random: Generator) -> Array:
 
 
 def _crowd(image: Array, random: Generator) -> Array:
-    """Many parts, as on a board or in a tray."""
-    ground = _shapes(image, random) * random.uniform(0, 0.6) + _colours(1, random) / 2
-    canvas = _picture(ground).resize((192, 192))
-    for _ in range(random.integers(4, 60)):
-        part = _picture(image * random.uniform(0.4, 3)).resize(random.integers(6, 55, 2).tolist())
-        canvas.paste(part, random.integers(-10, 180, 2).tolist())
+    """Many parts, as in a tray, or on a board with its tracks, pads and print."""
+    masks = ((20, 105, 55), (70, 110, 65), (25, 70, 140), (45, 45, 45), (140, 35, 35))
+    board = random.normal(masks[random.integers(len(masks))], 12) * random.uniform(0.7, 1.4)
+    ground = _colours(1, random)[0] if random.random() < 0.25 else board
+    canvas = _picture(ground + (_shapes(image, random) - 128) * random.uniform(0, 0.5))
+    pen = ImageDraw.Draw(canvas := canvas.resize((192, 192)))
+    for _ in range(random.integers(10, 120)):
+        start, shine = random.uniform(0, 192, 2), (int(random.integers(120, 240)),) * 3
+        end = start + random.integers(-1, 2, 2) * random.uniform(5, 60)
+        pen.line([*start, *end], tuple((ground * 1.4).astype(int)), 2)
+        if random.random() < 0.5:
+            pen.rounded_rectangle([*end, *(end + random.uniform(2, 12, 2))], 3, shine)
+    for _ in range(random.integers(2, 14)):
+        sides = np.exp(random.uniform(np.log(8), np.log(75), 2)).astype(int)
+        canvas.paste(_picture(image).resize(sides.tolist()), random.integers(-10, 180, 2).tolist())
     return np.asarray(canvas.resize(image.shape[:2]))
 
 

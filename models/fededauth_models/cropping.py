@@ -87,7 +87,7 @@ def cut(image: Image.Image, frame: Frame, size: int) -> Image.Image:
         chip = _upright(image.reduce(factor, box), frame, Image.Resampling.BICUBIC)
     else:
         chip = image.crop(frame.bounds(image, 0))
-    return chip.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=4)
+    return chip.resize((size, size), Image.Resampling.LANCZOS, reducing_gap=4)
 
 
 def _search(image: Image.Image, box: tuple[int, int, int, int]) -> tuple[Frame | None, bool]:

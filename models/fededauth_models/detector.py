@@ -62,7 +62,7 @@ class Detector:
     """Several threads may call it at once."""
 
     def __init__(self, model: bytes, image_size: int, scoring: Scoring, threads: int = 0) -> None:
-        self._model, self._scoring = OnnxModel(model, image_size, threads), scoring
+        self._model, self._scoring = OnnxModel(model, image_size, threads, vet=False), scoring
         self._side = math.isqrt(max(0, self._model.width - _LOGIT - 1))
         if not self._side or self._model.width != _LOGIT + 1 + self._side**2:
             raise PeerError("its output is not that of a detector")

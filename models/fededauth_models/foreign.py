@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from fededauth_models.runtime import parse
+from fededauth_models.vetting import parse
 from fededauth_protocol.errors import PeerError
 
 Colour = tuple[float, float, float]

@@ -20,7 +20,8 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from fededauth_models.classifier import Classifier
 from fededauth_models.images import Pixels
-from fededauth_models.runtime import TOLERANCE, OnnxModel, parse, probe_images
+from fededauth_models.runtime import TOLERANCE, OnnxModel, probe_images
+from fededauth_models.vetting import parse
 from fededauth_protocol.errors import FedEDAuthError
 from fededauth_protocol.tensors import Array
 

@@ -105,7 +105,7 @@ def read_photo(file: BinaryIO, size: int) -> Photo:
     scene, full_width = _scene(file, _SCENE_SIDES * size)
     frame, crowded = find_chip(scene) if max(scene.size) > _CROPPED * size else (None, False)
     if frame is None:
-        whole = scene.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=4)
+        whole = scene.resize((size, size), Image.Resampling.LANCZOS, reducing_gap=4)
         return Photo(np.asarray(whole), scene, None, False)
     lack = 1.5 * size / min(frame.width, frame.height)
     if lack > 1 and scene.width < full_width:  # The chip is a small part of a reduced JPEG.

@@ -1,12 +1,9 @@
 """Run an ONNX model that someone else made, on stacks of 8-bit images. No torch."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
 
 from fededauth_models.images import Pixels
@@ -18,17 +15,20 @@ BATCH = 32
 TOLERANCE = 1e-3
 """How far two results for one image may differ, as a share of their length."""
 
-# With these a graph can run for ever, or give one image different results.
-_FORBIDDEN_OPERATORS = ("Loop", "Random", "Multinomial", "Bernoulli", "DynamicQuantize")
-
 onnxruntime.disable_telemetry_events()
 
 
 class OnnxModel:
     """Takes uint8 [batch, size, size, 3] and gives float32 [batch, width]."""
 
-    def __init__(self, model: bytes, image_size: int, threads: int = 0) -> None:
-        _require_plain_graph(model)
+    def __init__(
+        self, model: bytes, image_size: int, threads: int = 0, *, vet: bool = True
+    ) -> None:
+        """Do without `vet` only if the result stays here. It takes most of a second to import."""
+        if vet:
+            from fededauth_models.vetting import require_plain_graph
+
+            require_plain_graph(model)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
@@ -73,33 +73,3 @@ def probe_images(size: int) -> Pixels:
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     lengths = np.linalg.norm(expected, axis=1).clip(1e-12)
     return float((np.linalg.norm(actual - expected, axis=1) / lengths).max())
-
-
-def parse(model: bytes) -> onnx.ModelProto:
-    try:
-        return onnx.load_model_from_string(model)
-    except DecodeError:
-        raise PeerError("it is not an ONNX file") from None
-
-
-def _require_plain_graph(model: bytes) -> None:
-    for part in _parts(parse(model)):
-        if isinstance(part, onnx.TensorProto) and (
-            part.data_location == onnx.TensorProto.EXTERNAL or part.external_data
-        ):
-            raise PeerError("it reads external data")
-        if isinstance(part, onnx.NodeProto):
-            operator = str(part.op_type)  # It comes as bytes if it is not UTF-8.
-            if part.domain not in ("", "ai.onnx") or not onnx.defs.has(operator):
-                raise PeerError(f"it uses the custom operator {part.domain}.{operator}")
-            if part.op_type.startswith(_FORBIDDEN_OPERATORS):
-                raise PeerError(f"it uses the operator {part.op_type}, which is not allowed")
-
-
-def _parts(message: Message) -> Iterator[Message]:
-    """Every message at any depth: subgraphs, functions and attributes can hide tensors too."""
-    yield message
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if isinstance(value, Message) else value:
-                yield from _parts(child)

@@ -7,9 +7,9 @@ import numpy as np
 from fededauth_agent.inspection.findings import Counts, Limits, Verdict
 from fededauth_protocol.release import Share
 
-SUSPECT_PRIOR = (2.0, 398.0)
-"""A beta distribution for the share of a sound lot's photos that are suspect. Its mean of 0.5%
-is far above the threshold's aim, because one maker or camera brings errors together.
+SUSPECT_PRIOR = (1.0, 799.0)
+"""A beta distribution for the share of a sound lot's photos that are suspect. It is wide, and
+its mean is far above the threshold's aim, because one maker or camera brings errors together.
 """
 MOST_TRUSTED = 100
 """Validation images, however many, count as this many: lots differ from them, and each other."""
