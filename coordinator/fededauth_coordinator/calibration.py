@@ -23,7 +23,7 @@ SUSPECT_DEVIATIONS = 3.7
 LEAST_SUSPECT, MOST_CAUGHT = 0.95, 0.6
 """Of the counterfeits. That tail is not normal: a few sound parts have real scratches or dirt,
 too few for a validation set to show, and each sends its lot to review."""
-LEAST_UNUSABLE, MOST_REFUSED = 0.5, 0.025
+LEAST_UNUSABLE, MOST_REFUSED = 1.0, 0.025
 _FEWEST, _MOST = 40, 200
 _MIX = {"blank": 0.4, "blurred": 1.2, "glare": 0.6, "unfamiliar": 1.6}
 """Examples of each flaw, for each usable photo."""

@@ -24,7 +24,7 @@ class OnnxModel:
     def __init__(
         self, model: bytes, image_size: int, threads: int = 0, *, vet: bool = True
     ) -> None:
-        """Do without `vet` only if the result stays here. It takes most of a second to import."""
+        """Do without `vet`, whose import is slow, only if the results stay on this machine."""
         if vet:
             from fededauth_models.vetting import require_plain_graph
 
