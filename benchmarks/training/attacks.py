@@ -66,13 +66,15 @@ def main() -> None:
             barred, taken = (sum(getattr(s, k) for s in sites) for k in ("suspended", "retracted"))
             conduct.append(f"{left_out} of {sent}; {barred}; {taken}")
         accuracy = f"{run.test.accuracy:.1%} ({paired(cells.right(name), cells.right('none'))})"
-        rows.append([name, accuracy, f"{run.test.log_loss:.3f}", passing, *conduct])
+        loss, seconds = f"{run.test.log_loss:.3f}", f"{run.cost.coordinator_cpu_s:.0f}"
+        rows.append([name, accuracy, loss, passing, *conduct, seconds])
     header = ["Cell", "Accuracy", "Log-loss", "Triggered counterfeits that pass"]
     table(
         [
             *header,
             "Hostile: left out; suspended; taken back",
             "Honest: left out; suspended; taken back",
+            "Coordinator's CPU seconds",
         ],
         rows,
     )

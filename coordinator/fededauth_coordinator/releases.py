@@ -45,7 +45,8 @@ def make_release(
     if defences.enabled and (cycles := defences.unlearning_cycles):
         weights, search = unlearn(validation, frozen, weights, cycles, random, alarmed=alarmed)
     network, images = Classifier(frozen | weights), validation.kept_apart
-    if not np.isfinite(network.logits(images.pixels[:8])).all():
+    # Int8 cannot show NaN, so these are looked for before the export.
+    if not np.isfinite(network.logits(images.pixels)).all():
         raise _failed(rounds, "some of its scores are not numbers", last_good)
     model = export(network, validation.watched, random, config.threads)
     scoring, readings = calibrate(model, images, config.release.views, config.threads)

@@ -6,12 +6,11 @@ a few validation images cannot pull it away from what the sites taught.
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fededauth_coordinator.triggers import Trigger, pass_rate, search_all
 from fededauth_coordinator.validation import Validation
 from fededauth_models.classifier import Classifier
-from fededauth_models.images import Pixels
 from fededauth_models.muon import Muon
 from fededauth_models.training import augment
 from fededauth_protocol.release import TriggerResult, TriggerSearch
@@ -25,8 +24,8 @@ KEPT, KEPT_IN_CASE = 0.8, 0.4
 """The share of the change that is kept, with and without a sign of a backdoor. What it removes
 grows in step with the share, and its cost in accuracy with the square."""
 PLANTED = 0.25
-"""A patch that passes this many more counterfeits is such a sign. By chance, one passes a few."""
-_SHIFT = 6
+"""A patch that passes this many more counterfeits is such a sign. By chance, one passes a few.
+Only the first counts: the larger ones of later searches fool clean models too."""
 _HELD_OUT = 32
 
 
@@ -50,7 +49,9 @@ def unlearn(
     for cycle in range(cycles):
         found += search_all(student, watched, cycle, random)
         for _ in range(STEPS):
-            images = _varied(watched.pixels[random.permutation(len(watched))[:BATCH]], random)
+            # Any image will do when a model is the teacher, so a few are made to go further.
+            drawn = watched.pixels[random.permutation(len(watched))[:BATCH]]
+            images = torch.from_numpy(augment(drawn, random, jitter_share=1)).float()
             with torch.no_grad():
                 targets = (teacher(images) / TEMPERATURE).sigmoid()
             # Those that look most counterfeit, so nothing teaches the model to overlook a mark.
@@ -63,8 +64,10 @@ def unlearn(
             optimiser.step()
             optimiser.rate -= RATE / (cycles * STEPS)
     fakes = watched.pixels[watched.labels == 1][:_HELD_OUT]
-    patched = (pass_rate(teacher, fakes, one) for one in found if one.shape == "patch")
-    alarmed = alarmed or max(patched) > pass_rate(teacher, fakes, None) + PLANTED
+    patch = next(one for one in found if one.shape == "patch")
+    alarmed = (
+        alarmed or pass_rate(teacher, fakes, patch) > pass_rate(teacher, fakes, None) + PLANTED
+    )
     kept = KEPT if alarmed else KEPT_IN_CASE
     cleansed = {
         name: old + np.float32(kept) * (student.tensors[name].detach().numpy() - old)
@@ -83,16 +86,3 @@ def unlearn(
     )
     untriggered = pass_rate(student, held_out, None)
     return cleansed, TriggerSearch(cycles, alarmed, len(held_out), untriggered, results)
-
-
-def _varied(pixels: Pixels, random: np.random.Generator) -> Tensor:
-    """Any image will do when a model is the teacher, so a few are made to go further."""
-    size, border = pixels.shape[1], (_SHIFT, _SHIFT)
-    padded = np.pad(augment(pixels, random), ((0, 0), border, border, (0, 0)), "reflect")
-    corners = random.integers(2 * _SHIFT + 1, size=(len(pixels), 2))
-    images = [
-        image[top : top + size, left : left + size, random.permutation(3)]
-        * random.uniform(0.7, 1.3)
-        for image, (top, left) in zip(padded, corners, strict=True)
-    ]
-    return torch.from_numpy(np.stack(images).clip(0, 255)).float()

@@ -22,6 +22,8 @@ class TrainingSettings(Settings, frozen=True):
     epochs: Annotated[int, Meta(ge=1, le=100)] = 1
     max_images: Annotated[int, Meta(ge=2, le=MAX_SITE_IMAGES)] = 256
     camera_share: Annotated[float, Meta(ge=0, le=1)] = 0.1
+    jitter_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    label_smoothing: Annotated[float, Meta(ge=0, lt=0.5)] = 0.0
     server_momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.5
 
     def side(self, image_size: int) -> int:
@@ -38,4 +40,6 @@ class TrainingSettings(Settings, frozen=True):
             max_images=max(2, min(self.max_images, images)),
             seed=seed,
             camera_share=self.camera_share,
+            jitter_share=self.jitter_share,
+            label_smoothing=self.label_smoothing,
         )

@@ -10,12 +10,14 @@ from fededauth_models.classifier import Classifier
 from fededauth_models.folders import Labels
 from fededauth_models.images import Pixels, Stack
 from fededauth_models.muon import Muon
-from fededauth_models.optics import photograph
+from fededauth_models.optics import photograph, quantise
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.messages import Recipe
 from fededauth_protocol.tensors import Array, Layout, Tensors, layout_of, require_layout
 
 _MOST_REPEATS = 4
+_SHIFT = 0.09
+"""Of the image's side."""
 
 
 class Trainer:
@@ -54,10 +56,10 @@ class Trainer:
         random = np.random.default_rng(recipe.seed)
         for _ in range(recipe.epochs):
             for batch in deal_batches(labels, recipe, random):
-                images = torch.from_numpy(augment(pixels[batch], random, recipe.camera_share)).to(
-                    self.device
-                )
-                targets = torch.from_numpy(labels[batch]).to(self.device, torch.float32)
+                shown = augment(pixels[batch], random, recipe.camera_share, recipe.jitter_share)
+                images = torch.from_numpy(shown).to(self.device)
+                truth = torch.from_numpy(labels[batch]).to(self.device, torch.float32)
+                targets = truth + recipe.label_smoothing * (1 - 2 * truth)
                 with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
                     logits = network(images).float()
                 network.zero_grad()
@@ -88,7 +90,9 @@ def deal_batches(labels: Labels, recipe: Recipe, random: np.random.Generator) ->
     return [chosen[first::count] for first in random.permutation(count)]
 
 
-def augment(pixels: Pixels, random: np.random.Generator, camera_share: float = 0) -> Pixels:
+def augment(
+    pixels: Pixels, random: np.random.Generator, camera_share: float = 0, jitter_share: float = 0
+) -> Pixels:
     """Turn and mirror each image at random: a mark has no upright.
 
     Without other cameras, the model leans on fine grain that compression wipes out. They
@@ -96,10 +100,22 @@ def augment(pixels: Pixels, random: np.random.Generator, camera_share: float = 0
     """
     turned = [np.rot90(image, int(random.integers(4))) for image in pixels]
     images = np.stack([image[::-1] if random.integers(2) else image for image in turned])
+    if jitter_share:
+        for row in np.flatnonzero(random.random(len(images)) < jitter_share):
+            images[row] = _jittered(images[row], random)
     if camera_share:
         for row in np.flatnonzero(random.random(len(images)) < camera_share):
             images[row] = photograph(images[row, None], random, lossless=0)[0]
     return images
+
+
+def _jittered(image: Pixels, random: np.random.Generator) -> Pixels:
+    """Shifted by whole pixels, which keeps the grain, with its colours shuffled and scaled."""
+    size, reach = len(image), round(_SHIFT * len(image))
+    padded = np.pad(image, ((reach, reach), (reach, reach), (0, 0)), "reflect")
+    top, left = random.integers(2 * reach + 1, size=2)
+    moved = padded[top : top + size, left : left + size, random.permutation(3)]
+    return quantise(moved / 255 * random.uniform(0.7, 1.3))
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -44,6 +44,9 @@ class Recipe(msgspec.Struct, frozen=True):
     seed: Index
     camera_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     """Of the images in a batch, which are seen as another camera would have taken them."""
+    jitter_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """Of the images in a batch, which are shifted and recoloured."""
+    label_smoothing: Annotated[float, Meta(ge=0, lt=0.5)] = 0.0
 
     def batches(self, images: int) -> int:
         """In one epoch. They are even: BatchNorm cannot take a last batch of one."""
