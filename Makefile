@@ -1,7 +1,10 @@
 PYTHON ?= python3
+CORPUS ?= ic-corpus
 BIN := .venv/bin
+BENCHMARK := PYTHONPATH="$(CURDIR)/benchmarks/training" $(BIN)/python
+PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: install demo test lint programs
+.PHONY: install demo test lint programs bench scale
 
 install: .venv/installed
 
@@ -25,6 +28,21 @@ demo: install
 # Two files at a time, with one thread each.
 test: install programs
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# Flower pins older libraries, so it has an environment of its own, which borrows torch from ours.
+.venv-flower/installed: .venv/installed
+	$(PYTHON) -m venv --clear .venv-flower
+	.venv-flower/bin/pip install 'flwr[simulation]'
+	$(BIN)/python -c '$(PACKAGES)' > "$$(.venv-flower/bin/python -c '$(PACKAGES)')/ours.pth"
+	touch $@
+
+bench: .venv-flower/installed
+	sh scripts/install-program mosquitto
+	$(BENCHMARK) benchmarks/systems/versus.py $(CORPUS) $(OPTIONS)
+
+scale: install
+	sh scripts/install-program mosquitto
+	$(BENCHMARK) benchmarks/systems/scale.py $(OPTIONS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -118,6 +118,8 @@ def simulate(
     config: PathLike | None = None,
     image_size: int | None = None,
     classes: tuple[str, str] | None = None,
+    authenticators: int = 1,
+    ray: str | None = None,
     progress: bool = False,
 ) -> "Summary":
     """Run or resume a whole federation on the corpus `data`, as `fededauth simulate` does.
@@ -129,12 +131,18 @@ def simulate(
 
     scenario = {"data": Path(data), "sites": _path(sites), "seed": seed, "alone": alone}
     return run_scenario(
-        scenario | {"screening": screening, "subject": subject_from(image_size, classes)},
+        scenario
+        | {
+            "screening": screening,
+            "authenticators": authenticators,
+            "subject": subject_from(image_size, classes),
+        },
         given(agents=agents, poisoned=poisoned, split=split),
         given(name=attack, density=density, triggers=[*map(Path, triggers)] or None),
         {"rounds": given(count=rounds)},
         _path(config),
         Path(out),
+        ray=ray,
         progress=progress,
     )
 
@@ -153,7 +161,7 @@ def tag_gate(folder: PathLike, context: str) -> "TagGate":
     """At a server: the check for one round. Its `admit(ticket, payload)` gives the site's tag, or
     raises `PeerError`.
 
-    `folder` holds trust.json, roster.json and tag-list.json. Never use a `context` twice.
+    `folder` holds trust.json, roster.json and the tag lists. Never use a `context` twice.
     """
     from fededauth_coordinator.gate import TagGate
 

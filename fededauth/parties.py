@@ -15,7 +15,7 @@ from fededauth_coordinator.config import CoordinatorConfig
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import Settings, read_config
 from fededauth_protocol.identity import Keys
-from fededauth_protocol.names import RESERVED
+from fededauth_protocol.names import role_of
 from fededauth_protocol.register import CERTIFICATE_DAYS, ROSTER_DAYS
 
 Days = Annotated[float, Meta(gt=0, le=3650)]
@@ -53,10 +53,6 @@ class Located:
     @property
     def role(self) -> str:
         return role_of(self.name)
-
-
-def role_of(name: str) -> str:
-    return name if name in RESERVED else "agent"
 
 
 def locate(file: Path) -> Located:

@@ -19,12 +19,20 @@ def run_scenario(
     roles: dict[str, Table],
     config: Path | None,
     out: Path,
-    broker: str | None = None,
     *,
+    broker: str | None = None,
+    tls: bool = False,
+    ray: str | None = None,
     progress: bool = True,
 ) -> "Summary":
     """The tables hold only the options that were given."""
     require_extra("all", "A simulation")
+    if ray is not None:
+        require_extra("ray", "A simulation on a Ray cluster")
+    if broker and tls:
+        raise InputError(
+            "--tls is for the broker that the simulation spawns: drop it, or --broker."
+        )
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -45,6 +53,7 @@ def run_scenario(
     }
     settings = settings_from(Scenario, scenario | tables)
     address = BrokerAddress(url=broker) if broker else None
+    from fededauth_simulation.placement import Network
     from fededauth_simulation.runner import simulate
 
     with Progress(
@@ -53,4 +62,4 @@ def run_scenario(
         refresh_per_second=2,
         disable=not progress,
     ) as bars:
-        return simulate(settings, out, bars, address)
+        return simulate(settings, out, bars, Network(address, tls, ray))

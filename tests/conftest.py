@@ -28,7 +28,16 @@ from scripted import ScriptedSite
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-SLOWEST = ("simulate", "release", "install", "robustness", "screen", "deployment", "privacy")
+SLOWEST = (
+    "simulate",
+    "release",
+    "install",
+    "robustness",
+    "cluster",
+    "screen",
+    "deployment",
+    "privacy",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -19,9 +19,9 @@ from fededauth_protocol.enrolment import install, make_request
 from fededauth_protocol.envelope import Envelopes
 from fededauth_protocol.files import write_json
 from fededauth_protocol.identity import Keys
-from fededauth_protocol.lists import Bulletin, Roster, TagList
+from fededauth_protocol.lists import Bulletin, TagList
 from fededauth_protocol.messages import Done
-from fededauth_protocol.names import ROLES, digest_of
+from fededauth_protocol.names import AUTHENTICATORS, digest_of
 from fededauth_protocol.party import Party
 from fededauth_protocol.register import found, open_register
 from fededauth_protocol.release import Metrics, Rates, Release, Scoring, Share
@@ -37,11 +37,12 @@ SOME_DIGEST = digest_of(b"")
 
 
 class Federation:
-    def __init__(self, folder, sites):
-        self.folder = folder
-        self.keys = {name: Keys.create(folder / name, name) for name in (*ROLES, *sites)}
+    def __init__(self, folder, sites, authenticators=1):
+        self.folder, screening = folder, AUTHENTICATORS[:authenticators]
+        names = ("operator", *screening, "coordinator", *sites)
+        self.keys = {name: Keys.create(folder / name, name) for name in names}
         self.identities = {name: keys.identity for name, keys in self.keys.items()}
-        roles = map(self.identities.get, ROLES[1:])
+        roles = [*map(self.identities.get, screening)], self.identities["coordinator"]
         self.trust = found(folder / "operator", "test", *roles, Subject())
         for name in self.keys:
             write_json(folder / name / "trust.json", self.trust)
@@ -54,22 +55,22 @@ class Federation:
         """The roles get the new roster as a file."""
         with open_register(self.folder / "operator", days) as register:
             yield register
-        for role in ROLES[1:]:
-            self.party(role).take(register.party.bulletin(Roster))
+        for role in self.trust.daemons:
+            self.party(role).take(register.party.bulletin())
 
-    def list_tags(self, revoked=None, seconds=3600):
+    def list_tags(self, revoked=None, seconds=3600, signer="authenticator"):
         """Give the coordinator a tag list, as if from the authenticator."""
-        keys, coordinator, now = self.keys["authenticator"], self.party("coordinator"), time.time()
-        held = coordinator.held(TagList)
+        keys, coordinator, now = self.keys[signer], self.party("coordinator"), time.time()
+        held = coordinator.held(TagList, signer)
         listed = TagList(
             federation="test",
             serial=held.serial + 1 if held else 1,
             issued=now,
             expires=now + seconds,
             revoked=revoked or {},
-            head=sign(keys, Head(federation="test", role="authenticator", entries=0, digest=START)),
+            head=sign(keys, Head(federation="test", role=signer, entries=0, digest=START)),
         )
-        coordinator.take(Bulletin("authenticator", (), sign(keys, listed)))
+        coordinator.take(Bulletin(signer, (), sign(keys, listed)))
 
     def party(self, name):
         return Party(self.folder / name)
@@ -173,7 +174,7 @@ class Enrolled:
     def __init__(self, folder):
         self.folder, self.operator, self.port = folder, folder / "operator", free_port()
         requests = [make_request(folder / name, name) for name in self.NAMES]
-        found(self.operator, "test", requests[0].identity, requests[1].identity, Subject())
+        found(self.operator, "test", [requests[0].identity], requests[1].identity, Subject())
         with open_register(self.operator) as register:
             for request in requests:
                 register.approve(request, 397, "localhost")

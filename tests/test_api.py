@@ -5,16 +5,20 @@ import subprocess
 import sys
 from contextlib import closing
 
+import msgspec
 import numpy as np
 import pytest
 
 import fededauth
 from fededauth_agent.ledger import Ledger
+from fededauth_protocol.enrolment import make_request
 from fededauth_protocol.messages import Decision
+from fededauth_protocol.signed import sign
+from fededauth_protocol.tags import Ticket, Voucher
 from fededauth_simulation.attacks import poison
 from fededauth_simulation.scenario import Attack
 from fededauth_simulation.sites import write_folder
-from parties import ROOT
+from parties import ROOT, SOME_DIGEST
 
 
 @pytest.fixture
@@ -57,6 +61,27 @@ def test_odd_embeddings_get_a_verdict_or_a_message():
         fededauth.screen_embeddings(site, {})
 
 
+def test_the_gate_follows_a_change_of_keys_that_came_with_a_list(federation):
+    folder, old = federation.folder / "coordinator", federation.tag("lab-a")
+    founding = (folder / "trust.json").read_bytes()
+    request = make_request(federation.folder / "authenticator", "authenticator", rotate=True)
+    with federation.register() as register:
+        register.admit(request.identity, request.verify().handover)
+    federation.keys["authenticator"] = federation.party("authenticator").keys
+    federation.list_tags()
+    (folder / "trust.json").write_bytes(founding)
+
+    def admit(tag):
+        voucher = sign(federation.keys["lab-a"], Voucher(tag=tag, context="1", payload=SOME_DIGEST))
+        return fededauth.tag_gate(folder, "1").admit(
+            msgspec.json.encode(Ticket("lab-a", voucher)), b""
+        )
+
+    assert admit(federation.tag("lab-a")).site == "lab-a"
+    with pytest.raises(fededauth.PeerError, match="forged"):
+        admit(old)
+
+
 def test_a_ticket_admits_one_update_of_a_tagged_site_to_one_round(federation):
     def ticket(site, tag):
         with closing(Ledger(federation.folder / site)) as ledger:
@@ -89,6 +114,10 @@ def test_a_ticket_admits_one_update_of_a_tagged_site_to_one_round(federation):
         fededauth.tag_gate(folder, "round 1")
 
 
-def test_importing_the_package_loads_nothing_heavy():
-    code = "import fededauth.cli, sys; print({'numpy', 'onnxruntime', 'PIL'} & {*sys.modules})"
+@pytest.mark.parametrize(
+    ("module", "heavy"),
+    [("fededauth.cli", {"numpy", "PIL"}), ("fededauth_agent.daemon", {"onnxruntime", "torch"})],
+)
+def test_what_must_be_light_loads_nothing_heavy(module, heavy):
+    code = f"import {module}, sys; print({heavy} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

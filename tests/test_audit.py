@@ -13,7 +13,6 @@ from fededauth_protocol import events
 from fededauth_protocol.audit import AuditedState
 from fededauth_protocol.auditing import verify
 from fededauth_protocol.errors import AuditError, FedEDAuthError, InputError
-from fededauth_protocol.lists import TagList
 from parties import SOME_DIGEST, Federation
 
 ROUND = events.RoundClosed(1, SOME_DIGEST, (events.Counted("lab-a", 5, SOME_DIGEST),))
@@ -31,8 +30,10 @@ def opening(federation, /, revoked_sites=(), revoked_tags=None, roster_life=60, 
     federation.list_tags(revoked_tags)
     return [
         events.RosterTaken(1, time.time() + roster_life, SOME_DIGEST, revoked_sites),
-        events.TagListTaken(federation.party("coordinator").bulletin(TagList).signed),
-        events.TagShown(federation.tag("lab-a", **tag)),
+        events.TagListTaken(
+            federation.party("coordinator").bulletin("authenticator").signed, "authenticator"
+        ),
+        events.TagShown(federation.tag("lab-a", **tag), "lab-a"),
     ]
 
 

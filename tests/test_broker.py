@@ -17,7 +17,6 @@ from fededauth_broker.address import BrokerAddress
 from fededauth_broker.server import BrokerConfig
 from fededauth_protocol.enrolment import install, make_request
 from fededauth_protocol.files import write_config
-from fededauth_protocol.lists import Roster
 from fededauth_protocol.messages import Done, Hello, Pong
 from fededauth_protocol.party import Party
 from fededauth_protocol.register import open_register
@@ -95,7 +94,7 @@ def test_a_site_reads_and_writes_only_its_own_and_evicts_nobody(group):
 def test_a_revoked_site_is_put_off_the_broker_and_others_stay(group):
     with open_register(group.operator) as register:
         register.revoke("lab-b", "It left", roll_back=False)
-    Party(group.folder / "broker").take(register.party.bulletin(Roster))
+    Party(group.folder / "broker").take(register.party.bulletin())
     assert b"is listening" in group.process.stderr.readline()
     assert "revoked" in tls_check(group.address("lab-b")).detail
     assert greets(group) == Done()
@@ -122,7 +121,7 @@ def test_parties_follow_rotated_keys_over_the_broker(group):
         register.rotate()
     # The coordinator is two epochs behind the operator, and the site one behind that.
     assert greets(group, "operator") == Done()
-    Party(group.folder / "coordinator").take(register.party.bulletin(Roster))
+    Party(group.folder / "coordinator").take(register.party.bulletin())
     assert greets(group) == Done()
     assert Party(group.folder / "lab-a").trust == register.trust
     assert register.trust.epoch == 4

@@ -72,7 +72,9 @@ def test_the_guide_sets_up_a_federation(tmp_path, corpus, train, encoder):
         assert "another party's" in fededauth(*install, cwd=tmp_path, expect=2).stderr
         run(*install, "--config", "lab-b.toml", "--expect", "0" * 20, expect=2)
         trust = Party(tmp_path / "lab-a").trust
-        run(*install, "--config", "lab-b.toml", "--expect", trust.authenticator.fingerprint[:30])
+        run(
+            *install, "--config", "lab-b.toml", "--expect", trust.authenticators[0].fingerprint[:30]
+        )
         assert "never joined" in status("operator.toml")[2]["missing"]["lab-b"]
         (checked,) = json.loads(run("doctor", "-c", "lab-b.toml", "--json"))["parties"]
         assert {check["result"] for check in checked["checks"]} == {"ok"}

@@ -13,7 +13,7 @@ from fededauth_protocol.enrolment import Grant, install, make_request
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.files import write_json
 from fededauth_protocol.identity import Identity, Keys
-from fededauth_protocol.lists import Roster
+from fededauth_protocol.lists import ROSTER_FILE, Roster
 from fededauth_protocol.party import Party
 from fededauth_protocol.register import found, open_register
 from fededauth_protocol.signed import sign
@@ -85,7 +85,7 @@ def test_no_two_parties_share_a_name_or_a_key(group):
     assert Party(group.operator).held(Roster).sites.keys() == {"lab-a", "lab-b"}
     posing = replace(Keys.create(group.folder / "o", "operator").identity, name="authenticator")
     with pytest.raises(InputError, match="the same key"):
-        found(group.folder / "o", "new", posing, Keys.generate("coordinator").identity, Subject())
+        found(group.folder / "o", "new", [posing], Keys.generate("coordinator").identity, Subject())
 
 
 def test_the_operator_cannot_stand_in_for_the_authenticator(group):
@@ -99,7 +99,9 @@ def test_the_operator_cannot_stand_in_for_the_authenticator(group):
         with pytest.raises(PeerError, match="not signed by authenticator"):
             site.amend(sign(operator.keys, forged))
     admission = group.grant(make_request(site.folder, "lab-a")).verify()
-    swapped = replace(admission, trust=replace(admission.trust, authenticator=stand_in.identity))
+    swapped = replace(
+        admission, trust=replace(admission.trust, authenticators=(stand_in.identity,))
+    )
     with pytest.raises(InputError, match="does not follow from the keys"):
         install(site.folder, swapped)
     assert Party(site.folder).trust == operator.trust
@@ -108,7 +110,7 @@ def test_the_operator_cannot_stand_in_for_the_authenticator(group):
 def test_the_operator_cannot_slip_in_a_retired_key(group):
     operator, fake = Keys.load(group.operator), Keys.generate("authenticator")
     admission = group.grant(make_request(group.folder / "new", "new")).verify()
-    unwilling = Handover(successor=admission.trust.authenticator, consent=hand_over(fake, fake))
+    unwilling = Handover(successor=admission.trust.authenticators[0], consent=hand_over(fake, fake))
     amendment = Amendment(
         federation="test", epoch=2, role="authenticator", handover=sign(fake, unwilling)
     )
@@ -156,27 +158,25 @@ def test_a_retired_operator_key_signs_no_roster(group):
     old, coordinator = Party(group.operator), Party(group.folder / "coordinator")
     with open_register(group.operator) as register:
         register.rotate()
-    coordinator.take(register.party.bulletin(Roster))
+    coordinator.take(register.party.bulletin())
     assert coordinator.trust.operator == Keys.load(group.operator).identity != old.keys.identity
-    forged = replace(
-        old.bulletin(Roster), signed=sign(old.keys, replace(old.held(Roster), serial=99))
-    )
+    forged = replace(old.bulletin(), signed=sign(old.keys, replace(old.held(Roster), serial=99)))
     with pytest.raises(PeerError, match="not signed by operator"):
         coordinator.take(forged)
-    write_json(coordinator.folder / Roster.FILE, forged)
+    write_json(coordinator.folder / ROSTER_FILE, forged)
     assert Party(coordinator.folder).held(Roster) is None
 
 
 def test_a_running_role_takes_a_newer_roster_and_no_older(group):
-    coordinator, first = Party(group.folder / "coordinator"), Party(group.operator).bulletin(Roster)
+    coordinator, first = Party(group.folder / "coordinator"), Party(group.operator).bulletin()
     group.grant(make_request(group.folder / "late", "late"))
-    saved = json.loads((group.operator / Roster.FILE).read_text())
+    saved = json.loads((group.operator / ROSTER_FILE).read_text())
     text = json.dumps(saved, indent=8).replace("\n", "\r\n")
-    (coordinator.folder / Roster.FILE).write_bytes(text.encode("utf-8-sig"))
+    (coordinator.folder / ROSTER_FILE).write_bytes(text.encode("utf-8-sig"))
     coordinator.refresh()
     assert "late" in coordinator.envelopes.peers
     with pytest.raises(PeerError, match="already held"):
         coordinator.take(first)
-    write_json(coordinator.folder / Roster.FILE, first)
+    write_json(coordinator.folder / ROSTER_FILE, first)
     coordinator.refresh()
     assert "late" in coordinator.envelopes.peers

@@ -24,7 +24,7 @@ from fededauth_simulation import demo
 
 demo.OTHER_IMAGES.update(golden=400, validation=40, test=100)
 run = simulation._run
-simulation._run = lambda scenario, population, attack, roles, *rest: run(
+simulation._run = lambda scenario, population, attack, roles, *rest, **_: run(
     scenario | {"alone": False}, population, attack, roles | {"defences": {"enabled": False}}, *rest
 )
 main()

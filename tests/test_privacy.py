@@ -28,7 +28,7 @@ def test_a_subscriber_recovers_no_embedding_update_or_model(corpus, broker, enco
         options = ("--agents", 2, "--rounds", 1, "--broker", broker.url, *TINY)
         fededauth("simulate", "--data", corpus, "--out", run, *options)
     trust = read_json(run / "trust.json", Trust)
-    peers = {"authenticator": trust.authenticator, "coordinator": trust.coordinator}
+    peers = {"authenticator": trust.authenticators[0], "coordinator": trust.coordinator}
     peers |= Party(run / "operator").held(Roster).sites
     keys = {name: Keys.load(run / ("sites" if "site" in name else "") / name) for name in peers}
     operator = Keys.load(run / "operator")

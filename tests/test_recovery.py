@@ -21,7 +21,7 @@ from fededauth_protocol.auditing import verify
 from fededauth_protocol.backup import back_up, restore
 from fededauth_protocol.errors import InputError, explain
 from fededauth_protocol.files import write_atomically, write_config
-from fededauth_protocol.lists import Roster, TagList
+from fededauth_protocol.lists import Roster
 from fededauth_protocol.names import digest_of
 from fededauth_protocol.party import Party
 from fededauth_protocol.release import read_release
@@ -40,9 +40,9 @@ def live(federation, folder):
     """A coordinator's whole life, from wherever its state stands: two trainings."""
     party, tag = Party(folder), federation.tag("lab-a", issued=0, expires=2e9 + 1e9)
     with closing(Ledger(party)) as ledger:
-        for held in (party.held(Roster), party.held(TagList)):
-            if held.SIGNER not in ledger.table("lists"):
-                ledger.take_list(held)
+        for signer, held in party.lists.items():
+            if signer not in ledger.table("lists"):
+                ledger.take_list(signer, held)
         if ledger.position() is None:
             ledger.commit(0, (ledger.blobs.put(b"frozen"), ledger.blobs.put(b"0")), time.time())
         while (position := ledger.position()).number < 2 or position.done:

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from fededauth_agent.config import AgentConfig
 from fededauth_agent.daemon import Agent
+from fededauth_agent.jobs import Pace
 from fededauth_agent.ledger import Ledger
-from fededauth_agent.workbench import Pace
 from fededauth_authenticator import review
 from fededauth_authenticator.config import AuthenticatorConfig
 from fededauth_authenticator.daemon import Authenticator
@@ -140,7 +140,7 @@ def test_bad_submissions_are_refused_and_others_go_on(federation, broker, settin
         return await submit(pack(good))
 
     decision = play(script(), Authenticator(settings), hostile)
-    refusal = decision.document.verify(federation.trust.authenticator, Refusal)
+    refusal = decision.document.verify(federation.trust.authenticators[0], Refusal)
     assert (decision.verified, refusal.verdict) == (False, "rejected")
     assert refusal.reason == "The images did not pass screening."
     with pytest.raises(PeerError, match="not a tag"):
@@ -211,7 +211,7 @@ def test_an_auditor_reviews_and_approves(federation, settings, site, train, tmp_
     assert "lab-b" not in "".join(refusals)
     ((text,),) = query(settings.state, "SELECT approval FROM approvals")
     approval = msgspec.json.decode(text, type=Signed).verify(
-        federation.trust.authenticator, Approval
+        federation.trust.authenticators[0], Approval
     )
     assert (approval.site, approval.auditor, approval.dataset) == ("lab-a", "QA desk", tag.dataset)
     assert "approve lab-a" in (tmp_path / "review.html").read_text()
@@ -259,8 +259,8 @@ def test_a_revoked_tag_is_listed_and_only_an_auditor_ends_the_hold(federation, s
         await Agent(site).run("verdict")
         serial = tag_of(federation, site).serial
         review.revoke(settings, "lab-a", "QA desk", "Its photos were not its own")
-        await until(lambda: (held := coordinator.held(TagList)) and held.revoked)
-        assert coordinator.held(TagList).revoked == {"lab-a": serial}
+        await until(lambda: (held := coordinator.held(TagList, "authenticator")) and held.revoked)
+        assert coordinator.held(TagList, "authenticator").revoked == {"lab-a": serial}
         await Agent(site).run("verdict")
         assert read_findings(settings.state)["lab-a"].reasons == ("Its earlier tags were revoked.",)
         review.approve(settings, "lab-a", serial + 1, "QA desk", "They were, after all")
@@ -294,7 +294,7 @@ def test_a_new_golden_set_and_new_keys_each_bring_a_new_tag(federation, settings
         return request.identity
 
     new = play(script(), Authenticator(replace(settings, golden=site.state / "golden")), agent)
-    assert federation.party("lab-a").trust.authenticator == new
+    assert federation.party("lab-a").trust.authenticators[0] == new
     assert verify(settings.state).entries
 
 

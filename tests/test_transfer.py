@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fededauth_protocol.blobs import Offer, chunk_count, decrypt
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.messages import CHUNK_BYTES, WINDOW
-from fededauth_protocol.transfer import Window
+from fededauth_protocol.transfer import SEATS, TURN_SECONDS, Line, Window
 from parties import SOME_DIGEST
 
 
@@ -78,6 +78,49 @@ def test_silent_senders_do_not_starve_another():
             for index in pull.indexes if sender == "honest" else ():
                 window.receive(honest, index, 2.5)
     assert window.is_complete(honest)
+
+
+def test_senders_that_drip_do_not_keep_others_waiting_for_ever():
+    window, asked = Window(), set()
+    for index in range(3 * WINDOW):
+        window.begin((str(index), b""), 10_000)
+    for now in range(1, 3 * int(TURN_SECONDS)):
+        for sender, pull in window.pulls(now):
+            asked.add(sender)
+            window.receive((sender, b""), pull.indexes[0], now)
+    assert len(asked) == 3 * WINDOW
+
+
+def served(line, now):
+    return [chunk for chunks in iter(lambda: line.serve(now), None) for chunk in chunks]
+
+
+@given(st.integers(1, 400), st.booleans())
+def test_only_so_many_are_served_at_a_time_and_all_in_the_end(peers, confirming):
+    line, now, sent = Line(), 0.0, []
+    for peer in range(peers):
+        line.ask(str(peer), b"", [*range(16)])
+    while line:
+        batch = served(line, now)
+        assert 0 < len(batch) <= SEATS * 16
+        sent += batch
+        for peer, blob, _ in batch * confirming:
+            line.finish(peer, blob)
+        now += 0 if confirming else TURN_SECONDS
+    assert len(sent) == len(set(sent)) == 16 * peers
+
+
+def test_one_who_asked_again_while_waiting_gets_nothing_twice_and_nobody_keeps_a_seat():
+    line = Line()
+    for now in (0, TURN_SECONDS):
+        for peer in range(SEATS):
+            line.ask(str(peer), b"", [0])
+        if not now:
+            served(line, now)
+            line.ask("late", b"", [0, 1, 2])
+            line.ask("late", b"", [2])
+            assert not served(line, 1)
+    assert [chunk for chunk in served(line, now) if chunk[0] == "late"] == [("late", b"", 2)]
 
 
 def test_a_chunk_outside_the_blob_is_ignored():

@@ -7,15 +7,12 @@ from contextlib import closing
 from typing import Literal, NoReturn
 
 from fededauth_agent.config import AgentConfig
+from fededauth_agent.jobs import Learn
 from fededauth_agent.ledger import Ledger
 from fededauth_agent.screening import Screening
-from fededauth_agent.snapshots import Snapshot
 from fededauth_agent.workbench import Workbench
 from fededauth_broker.station import Station
 from fededauth_broker.tasks import race, wait_at_most
-from fededauth_models.deltas import encode
-from fededauth_models.folders import Labels
-from fededauth_models.images import Stack
 from fededauth_protocol.errors import FedEDAuthError, PeerError, require_extra
 from fededauth_protocol.messages import (
     JOIN_INTERVAL,
@@ -30,11 +27,10 @@ from fededauth_protocol.messages import (
     Update,
     Welcome,
 )
-from fededauth_protocol.names import COORDINATOR, Digest
+from fededauth_protocol.names import AGENT, COORDINATOR, Digest
 from fededauth_protocol.party import Party
 from fededauth_protocol.release import verify_release
 from fededauth_protocol.signed import Signed
-from fededauth_protocol.tensors import Tensors, pack
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +42,10 @@ KEPT_RELEASES = 5
 
 class Agent:
     def __init__(self, config: AgentConfig, bench: Workbench | None = None) -> None:
-        self._config, self._party = config, Party(config.state, "site")
+        self._config, self._party = config, Party(config.state, AGENT)
         self.name = self._party.name
         self._ledger = Ledger(config.state)
-        self._bench = bench or Workbench(config.cache_folder, config.threads, config.cpu_share)
+        self._bench = bench or Workbench(config)
         self._station = Station(
             self._party, config.broker, config.monitoring, self._answer, self._status, self._wake
         )
@@ -133,6 +129,7 @@ class Agent:
                 continue
             self._ledger.add_release(delivery.record, model)
             log.info("%s has the release: %s", self.name, self._bench.cache.path(model))
+            self._bench.rest()  # A release ends a training.
             self._prune_cache()
             self._rejoin.set()
 
@@ -194,8 +191,8 @@ class Agent:
         try:
             if not (held := self.screening.held_tag()):
                 raise PeerError("no valid tag")
-            snapshot = Snapshot(self._ledger.blobs.require(held[1].dataset))
-            delta = await self.learn(order, model, snapshot, snapshot.labels)
+            snapshot = self._ledger.blobs.require(held[1].dataset)
+            delta = await self.learn(Learn(order.frozen.digest, model, snapshot, order.recipe))
         except (FedEDAuthError, RuntimeError, MemoryError) as error:  # torch raises the last two.
             log.error("%s cannot train in round %d: %s", self.name, order.round, error)
             # The cause stays here: it may name the lab's files.
@@ -204,10 +201,10 @@ class Agent:
         # A tag that was renewed meanwhile covers the same images, and has replaced the old one.
         latest = self.screening.held_tag()
         tag = latest[0] if latest and latest[1].dataset == held[1].dataset else held[0]
-        with self.endpoint.blobs.offer(pack(encode(delta))) as offer:
+        with self.endpoint.blobs.offer(delta) as offer:
             update = Update(order.round, order.model.digest, tag, offer.to(COORDINATOR))
             await self.endpoint.ask(COORDINATOR, update, Done)
         log.info("%s: its update for round %d was delivered", self.name, order.round)
 
-    async def learn(self, order: Train, model: bytes, pixels: Stack, labels: Labels) -> Tensors:
-        return await self._bench.train(order.frozen.digest, model, pixels, labels, order.recipe)
+    async def learn(self, job: Learn) -> bytes:
+        return await self._bench.do(job)

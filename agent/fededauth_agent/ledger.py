@@ -1,7 +1,7 @@
 """The agent's record: its pinned encoder, its snapshots, the decisions on them, and releases."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import msgspec
@@ -46,6 +46,7 @@ CREATE TABLE IF NOT EXISTS datasets (
 """
 _STANDING = "FROM releases WHERE model NOT IN withdrawn ORDER BY id DESC"
 _LATEST_TAG = "SELECT document FROM decisions WHERE verified ORDER BY id DESC LIMIT 1"
+_WITHDRAWN = "SELECT model FROM withdrawn"
 _PINNED = "SELECT digest FROM encoders ORDER BY id DESC LIMIT 1"
 
 
@@ -115,8 +116,7 @@ class Ledger(State):
         write_json(path, signed)
 
     def latest_tag(self) -> Signed | None:
-        row = self.database.execute(_LATEST_TAG).fetchone()
-        return msgspec.json.decode(row[0], type=Signed) if row else None
+        return next(iter(_documents(self.database.execute(_LATEST_TAG))), None)
 
     def add_decision(self, decision: Decision) -> None:
         with self.database:
@@ -140,9 +140,9 @@ class Ledger(State):
     def withdraw(self, models: Collection[Digest]) -> list[Digest]:
         """Returns those that the site held as good until now."""
         held = [model for model in self.models() if model in models]
+        new = set(models).difference(self.column(_WITHDRAWN))
         with self.database:
-            sql = "INSERT OR IGNORE INTO withdrawn VALUES (?)"
-            self.database.executemany(sql, [(model,) for model in models])
+            self.database.executemany("INSERT INTO withdrawn VALUES (?)", zip(new, strict=True))
         return held
 
     def models(self) -> list[Digest]:
@@ -159,18 +159,16 @@ def pinned_encoder(folder: Path) -> Digest | None:
 
 
 def latest_tag(folder: Path) -> Signed | None:
-    rows = query(folder, _LATEST_TAG)
-    return msgspec.json.decode(rows[0][0], type=Signed) if rows else None
+    return next(iter(_documents(query(folder, _LATEST_TAG))), None)
 
 
 def received_releases(folder: Path) -> list[Signed]:
     """Those that stand, newest first."""
-    rows = query(folder, f"SELECT record {_STANDING}")
-    return [msgspec.json.decode(record, type=Signed) for (record,) in rows]
+    return _documents(query(folder, f"SELECT record {_STANDING}"))
 
 
 def withdrawn_models(folder: Path) -> set[Digest]:
-    return {model for (model,) in query(folder, "SELECT model FROM withdrawn")}
+    return {model for (model,) in query(folder, _WITHDRAWN)}
 
 
 def files_of(folder: Path, dataset: str, ids: list[int]) -> list[str]:
@@ -186,3 +184,7 @@ def files_of(folder: Path, dataset: str, ids: list[int]) -> list[str]:
     if wrong := [one for one in ids if not 0 <= one < len(files)]:
         raise InputError(f"There is no image {wrong[0]}: the snapshot has {len(files)}.")
     return [files[one] for one in ids]
+
+
+def _documents(rows: Iterable[tuple[str]]) -> list[Signed]:
+    return [msgspec.json.decode(text, type=Signed) for (text,) in rows]

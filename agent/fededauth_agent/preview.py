@@ -18,7 +18,7 @@ from fededauth_models.listing import Skipped
 from fededauth_protocol.errors import FedEDAuthError, PeerError
 from fededauth_protocol.files import write_atomically
 from fededauth_protocol.messages import Hello, Terms
-from fededauth_protocol.names import AUTHENTICATOR, Digest
+from fededauth_protocol.names import AGENT, Digest
 from fededauth_protocol.party import Party
 from fededauth_protocol.state import lock_folder
 from fededauth_protocol.tensors import pack
@@ -39,12 +39,12 @@ class Preview(msgspec.Struct, frozen=True):
 
 def preview(config: AgentConfig, out: Path | None = None) -> Preview:
     """It sends a greeting, if it has to fetch the encoder, and nothing about the photos."""
-    party, bench = Party(config.state, "site"), Workbench(config.cache_folder, config.threads)
+    party, bench = Party(config.state, AGENT), Workbench(config)
     images = read_folder(config.images, party.trust.subject)
     encoder = pinned = config.approved_encoder or pinned_encoder(config.state)
     if encoder is None or not bench.cache.holds(encoder):
         encoder = _fetch_encoder(config, party, bench, pinned)
-    model = bench.load_encoder(encoder, party.trust.image_size)
+    model = bench.tools.load_encoder(encoder, party.trust.image_size)
     data = pack({"embeddings": model(images.pixels), "labels": images.labels})
     if pinned is None:  # So that what leaves the lab is what was shown.
         with closing(Ledger(config.state)) as ledger:
@@ -75,7 +75,8 @@ def _fetch_encoder(
         return offered.digest
 
     with lock_folder(config.state):  # A second connection would throw the daemon off.
-        answer = ask_each(party, config.broker, [AUTHENTICATOR], fetch, _DOWNLOAD_SECONDS)
-    if isinstance(digest := answer[AUTHENTICATOR], PeerError):
+        peers = [party.trust.authenticator_of(party.name).name]
+        (digest,) = ask_each(party, config.broker, peers, fetch, _DOWNLOAD_SECONDS).values()
+    if isinstance(digest, PeerError):
         raise FedEDAuthError(f"Cannot get the encoder: {digest}. Try: fededauth doctor")
     return digest

@@ -11,7 +11,7 @@ from fededauth_agent.config import AgentConfig
 from fededauth_agent.ledger import received_releases, withdrawn_models
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.files import read_json, write_json
-from fededauth_protocol.names import Digest, date_of
+from fededauth_protocol.names import AGENT, Digest, date_of
 from fededauth_protocol.party import Party
 from fededauth_protocol.release import Rates, Release, read_release, verify_release, write_release
 from fededauth_protocol.signed import Signed
@@ -45,7 +45,7 @@ class Releases:
 
     def __init__(self, config: AgentConfig) -> None:
         self._state, self._cache = config.state, BlobStore(config.cache_folder)
-        self.trust = Party(config.state, "site").trust
+        self.trust = Party(config.state, AGENT).trust
         self._withdrawn = withdrawn_models(config.state)
 
     def pins(self) -> list[Pin]:

@@ -7,19 +7,18 @@ from contextlib import suppress
 from typing import NoReturn
 
 from fededauth_agent.config import AgentConfig
+from fededauth_agent.jobs import Embed
 from fededauth_agent.ledger import Ledger
-from fededauth_agent.snapshots import Snapshot
 from fededauth_agent.workbench import Workbench
 from fededauth_broker.endpoint import Endpoint
 from fededauth_broker.tasks import wait_at_most
 from fededauth_models.folders import read_folder
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.messages import Decision, Hello, Submission, Terms
-from fededauth_protocol.names import AUTHENTICATOR, Digest
+from fededauth_protocol.names import Digest
 from fededauth_protocol.party import Party
 from fededauth_protocol.signed import Signed
 from fededauth_protocol.tags import RENEW_AFTER, Refusal, Tag, verify_tag
-from fededauth_protocol.tensors import pack, unpack
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +37,7 @@ class Screening:
         endpoint: Endpoint,
     ) -> None:
         self._config, self._party = config, party
+        self._authenticator = party.trust.authenticator_of(party.name).name
         self._ledger, self._bench, self._endpoint = ledger, bench, endpoint
         self._dataset = ledger.add_dataset(read_folder(config.images, party.trust.subject))
         self._scanned = time.monotonic()
@@ -93,7 +93,7 @@ class Screening:
 
     async def _check(self) -> float:
         """Returns how long to wait before the next check."""
-        terms = await self._endpoint.ask(AUTHENTICATOR, Hello(), Terms)
+        terms = await self._endpoint.ask(self._authenticator, Hello(), Terms)
         self._ledger.witness(terms.head, self._party.trust)
         wanted = (self._dataset, terms.encoder.digest, terms.golden_set, terms.policy)
         held = self.held_tag()
@@ -116,31 +116,27 @@ class Screening:
         embedded = self._ledger.embedded(encoder)
         if embedded is None or embedded[0] != self._dataset:
             self.activity = "Embedding the photos"
-            await self._bench.download(self._endpoint.blobs, AUTHENTICATOR, terms.encoder)
+            await self._bench.download(self._endpoint.blobs, self._authenticator, terms.encoder)
             await self._embed(encoder, embedded)
             embedded = self._ledger.embedded(encoder)
             assert embedded
         self.activity = "Being screened"
         with self._endpoint.blobs.offer(self._ledger.blobs.get(embedded[1])) as offer:
-            submission = Submission(self._dataset, encoder, offer.to(AUTHENTICATOR))
-            return await self._endpoint.ask(AUTHENTICATOR, submission, Decision)
+            submission = Submission(self._dataset, encoder, offer.to(self._authenticator))
+            return await self._endpoint.ask(self._authenticator, submission, Decision)
 
     async def _embed(self, encoder: Digest, embedded: tuple[Digest, Digest] | None) -> None:
-        blobs, size, earlier = self._ledger.blobs, self._party.trust.image_size, None
-        if embedded:
-            old = Snapshot(blobs.require(embedded[0]))
-            earlier = old, unpack(blobs.get(embedded[1]))["embeddings"]
-        snapshot = Snapshot(blobs.require(self._dataset))
-        vectors = await self._bench.embed(encoder, size, snapshot, earlier)
-        data = pack({"embeddings": vectors, "labels": snapshot.labels})
-        self._ledger.add_embeddings(self._dataset, encoder, data)
+        path = self._ledger.blobs.require
+        earlier = embedded and (path(embedded[0]), path(embedded[1]))
+        job = Embed(encoder, self._party.trust.image_size, path(self._dataset), earlier)
+        self._ledger.add_embeddings(self._dataset, encoder, await self._bench.do(job))
 
     def _accept(self, decision: Decision) -> Tag | None:
         answer: Tag | Refusal
         if decision.verified:
             answer = self._verify(decision.document)
         else:
-            answer = decision.document.verify(self._party.trust.authenticator, Refusal)
+            answer = decision.document.verify(self._party.trust.roles[self._authenticator], Refusal)
         if (answer.site, answer.dataset) != (self._party.name, self._dataset):
             raise PeerError("the decision is on other images")
         self._ledger.add_decision(decision)

@@ -1,7 +1,7 @@
 """A site's photos as a tag covers them, and their embeddings."""
 
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,8 @@ from safetensors import safe_open
 
 from fededauth_models.images import Pixels
 from fededauth_protocol.tensors import Array
+
+_PIECE = 128
 
 
 class Snapshot:
@@ -27,11 +29,11 @@ class Snapshot:
         return [hashlib.sha256(self._pixels[row : row + 1].tobytes()).digest() for row in rows]
 
 
-async def embed_new(
+def embed_new(
     snapshot: Snapshot,
     earlier: tuple[Snapshot, Array] | None,
     width: int,
-    embed: Callable[[Pixels], Awaitable[Array]],
+    embed: Callable[[Pixels], Array],
 ) -> Array:
     """Photos that an earlier snapshot had keep their embeddings."""
     known = dict(zip(earlier[0].digests(), earlier[1], strict=True)) if earlier else {}
@@ -43,8 +45,5 @@ async def embed_new(
             new.append(row)
     for start in range(0, len(new), _PIECE):
         rows = np.array(new[start : start + _PIECE])
-        embeddings[rows] = await embed(snapshot[rows])
+        embeddings[rows] = embed(snapshot[rows])
     return embeddings
-
-
-_PIECE = 128

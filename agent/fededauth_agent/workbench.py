@@ -1,57 +1,37 @@
-"""What is heavy in an agent: downloaded models, and the one thread that runs them.
-
-It holds nothing of a site's own, so agents in one process can share it.
-"""
+"""What is heavy in an agent: downloaded models, and where jobs run on them, one at a time."""
 
 import asyncio
 import threading
-import time
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import CancelledError
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
 
-from fededauth_agent.snapshots import Snapshot, embed_new
+from fededauth_agent.annex import Annex
+from fededauth_agent.config import AgentConfig
+from fededauth_agent.jobs import Job, Learn, Tools
 from fededauth_broker.courier import Courier
 from fededauth_broker.tasks import Worker
-from fededauth_models.deltas import decode
-from fededauth_models.folders import Labels
-from fededauth_models.images import Pixels, Stack
-from fededauth_models.runtime import OnnxModel
-from fededauth_protocol.errors import PeerError
-from fededauth_protocol.messages import Blob, Recipe
+from fededauth_protocol.messages import Blob
 from fededauth_protocol.names import Digest
 from fededauth_protocol.release import MAX_MODEL_BYTES
 from fededauth_protocol.state import BlobStore
-from fededauth_protocol.tensors import Array, Tensors, unpack
 
-if TYPE_CHECKING:
-    from fededauth_models.training import Trainer
-
-T = TypeVar("T")
-
-
-class Pace:
-    """Called between steps of a job. It rests in proportion, and ends a job that nobody awaits."""
-
-    def __init__(self, share: float, abandoned: threading.Event) -> None:
-        self._share, self._abandoned, self._since = share, abandoned, time.monotonic()
-
-    def __call__(self) -> None:
-        if self._abandoned.wait((time.monotonic() - self._since) * (1 / self._share - 1)):
-            raise CancelledError
-        self._since = time.monotonic()
+IDLE_SECONDS = 300.0
+"""For which an annex waits for the site's next turn. Starting another costs a few seconds."""
 
 
 class Workbench:
-    def __init__(self, cache: Path, threads: int, cpu_share: float = 1.0) -> None:
-        self.cache = BlobStore(cache)
-        self._threads, self._cpu_share = threads, cpu_share
-        self._worker = Worker()
+    """It holds nothing of a site's own, so agents in one process can share it.
+
+    With `apart`, jobs run in an annex, and otherwise on a thread of this process.
+    """
+
+    def __init__(self, config: AgentConfig, *, apart: bool = False) -> None:
+        self.cache = BlobStore(config.cache_folder)
+        self.tools = Tools(config.cache_folder, config.threads, config.cpu_share)
+        self._config, self._apart, self._worker = config, apart, Worker()
         self._downloading: defaultdict[Digest, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._encoder: tuple[Digest, OnnxModel] | None = None
-        self._trainer: tuple[Digest, Trainer] | None = None
+        self._working = asyncio.Lock()
+        self._annex: Annex | None = None
+        self._idle: asyncio.TimerHandle | None = None
 
     async def download(self, blobs: Courier, sender: str, blob: Blob) -> None:
         """Have the blob in the cache. A damaged copy is pulled again."""
@@ -59,54 +39,35 @@ class Workbench:
             if not self.cache.holds(blob.digest):
                 self.cache.put(await blobs.fetch(sender, blob, MAX_MODEL_BYTES))
 
-    async def embed(
-        self,
-        encoder: Digest,
-        image_size: int,
-        snapshot: Snapshot,
-        earlier: tuple[Snapshot, Array] | None = None,
-    ) -> Array:
-        model = await self._worker.call(self.load_encoder, encoder, image_size)
-
-        async def embed(pixels: Pixels) -> Array:
-            return await self._paced(lambda _: model(pixels))
-
-        return await embed_new(snapshot, earlier, model.width, embed)
-
-    async def train(
-        self, frozen: Digest, model: bytes, pixels: Stack, labels: Labels, recipe: Recipe
-    ) -> Tensors:
-        def job(pace: Pace) -> Tensors:
-            from fededauth_models.training import Trainer
-
-            self._encoder = None  # It is seldom needed again, and memory is.
-            weights = decode(unpack(model))
-            if self._trainer is None or self._trainer[0] != frozen:
-                fixed = unpack(self.cache.get(frozen))
-                self._trainer = frozen, Trainer(fixed, weights, self._threads)
-            return self._trainer[1].train(weights, pixels, labels, recipe, pace)
-
-        return await self._paced(job)
-
-    async def _paced(self, job: Callable[[Pace], T]) -> T:
+    async def do(self, job: Job) -> bytes:
+        if self._apart:
+            return await self._do_apart(job)
         abandoned = threading.Event()
-
-        def run() -> T:
-            pace = Pace(self._cpu_share, abandoned)
-            result = job(pace)
-            pace()
-            return result
-
         try:
-            return await self._worker.call(run)
+            return await self._worker.call(self.tools.do, job, abandoned)
         finally:
             abandoned.set()
 
-    def load_encoder(self, digest: Digest, image_size: int) -> OnnxModel:
-        if self._encoder is None or self._encoder[0] != digest:
-            try:
-                model = OnnxModel(self.cache.get(digest), image_size, self._threads)
-            except PeerError as error:
-                raise PeerError(f"the encoder is refused: {error}") from None
-            self._encoder = digest, model
-        return self._encoder[1]
+    def rest(self) -> None:
+        """Give the annex's memory back, unless it is at work."""
+        if self._annex and not self._working.locked():
+            self._annex.stop()
+            self._worker.submit(self._annex.close)  # After any job that still reads from it.
+            self._annex = None
+
+    async def _do_apart(self, job: Job) -> bytes:
+        keep = False
+        try:
+            async with self._working:
+                if self._idle:
+                    self._idle.cancel()
+                if self._annex is None or not self._annex.is_running:
+                    self._annex = Annex(self._config)
+                result = await self._worker.call(self._annex.do, job)
+            keep = isinstance(job, Learn)
+            return result
+        finally:
+            if keep:
+                self._idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self.rest)
+            else:
+                self.rest()

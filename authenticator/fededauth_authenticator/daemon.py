@@ -90,8 +90,10 @@ class Authenticator:
 
         async def deliver() -> None:
             try:
-                if held := self._party.held(TagList):
-                    await publish(self.endpoint, COORDINATOR, self._party.bulletin(TagList))
+                if held := self._party.held(TagList, self._party.name):
+                    await publish(
+                        self.endpoint, COORDINATOR, self._party.bulletin(self._party.name)
+                    )
                     self._delivered = held.serial
             except PeerError as error:
                 log.warning("The coordinator did not take the tag list: %s", error)
@@ -104,9 +106,9 @@ class Authenticator:
             await race(deliver(), self._listed.wait())
 
     def _status(self) -> Status:
-        roster, held = self._party.held(Roster), self._party.held(TagList)
+        roster, held = self._party.held(Roster), self._party.held(TagList, self._party.name)
         verdicts, missing = self._ledger.verdicts(), {}
-        for site in roster.sites if roster else ():
+        for site in filter(self._is_ours, roster.sites if roster else ()):
             if roster and site in roster.revoked:
                 missing[site] = "revoked by the operator"
             elif (verdict := verdicts.get(site)) != "verified":
@@ -136,10 +138,15 @@ class Authenticator:
                     raise
         raise PeerError("not a request for the authenticator")
 
+    def _is_ours(self, site: str) -> bool:
+        return self._party.trust.authenticator_of(site).name == self._party.name
+
     def _member(self, site: str) -> Identity:
         roster = self._party.held(Roster)
         if roster is None or site in RESERVED or site not in self._party.envelopes.peers:
             raise PeerError("not a site on the roster")
+        if not self._is_ours(site):
+            raise PeerError("another authenticator screens this site")
         if site in roster.revoked:
             self._offer.recipients.discard(site)
             raise PeerError("the operator has revoked the site")
@@ -153,7 +160,7 @@ class Authenticator:
                 if held.verified:
                     verify_tag(held.document, trust, site, now)
                 else:
-                    held.document.verify(trust.authenticator, Refusal)
+                    held.document.verify(self._party.keys.identity, Refusal)
                 return held
         return None
 
@@ -188,7 +195,7 @@ class Authenticator:
             reasons = (*finding.reasons, "Its earlier tags were revoked.")
             finding = replace(finding, verdict="review", reasons=reasons)
         if finding.verdict == "review" and (signed := self._ledger.approval(request)):
-            approval = self._party.trust.verify_past(signed, AUTHENTICATOR, Approval)
+            approval = self._party.trust.verify_past(signed, self._party.name, Approval)
             note = f"Approved by {approval.auditor}: {approval.reason}"
             finding = replace(finding, verdict="verified", reasons=(*finding.reasons, note))
         return finding

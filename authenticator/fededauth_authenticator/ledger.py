@@ -113,7 +113,7 @@ class Ledger(AuditedState):
 
     def issue_tag_list(self, days: float) -> None:
         """If the one in hand is not complete, or has lived a seventh of its life."""
-        held, now, life = self.party.held(TagList), time.time(), days * 86400
+        held, now, life = self.party.held(TagList, self.party.name), time.time(), days * 86400
         if held and held.revoked == self.revoked() and 0 <= now - held.issued < life / 7:
             return
         serial = next_serial(self.folder, self.column("SELECT max(serial) FROM tag_lists")[0] or 0)
@@ -187,6 +187,10 @@ class Ledger(AuditedState):
         with self.database:
             self.database.execute("DELETE FROM suspect_golden")
             self.database.executemany("INSERT INTO suspect_golden VALUES (?, ?)", suspects.items())
+
+
+def count_screened(folder: Path) -> int:
+    return len(query(folder, "SELECT DISTINCT site FROM decisions"))
 
 
 def read_findings(folder: Path) -> dict[str, Finding]:

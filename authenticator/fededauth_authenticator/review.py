@@ -90,6 +90,8 @@ def revoke(config: AuthenticatorConfig, site: str, auditor: str, reason: str) ->
         roster = party.held(Roster)
         if not (roster and site in roster.sites):
             raise InputError(f"No site is named {site!r}.")
+        if (own := party.trust.authenticator_of(site).name) != party.name:
+            raise InputError(f"{site} is screened by {own}, so only that can revoke its tags.")
         up_to = ledger.next_serial() - 1
         ledger.database.execute("INSERT OR REPLACE INTO revocations VALUES (?, ?)", (site, up_to))
         ledger.log(TagsRevoked(site, up_to, auditor, reason))

@@ -53,7 +53,9 @@ class Consortium:
         broker = BrokerConfig(state=folder / "broker", port=port)
         self._configs = {
             "broker": write_config(folder / "broker.toml", broker),
-            "authenticator": self.run.authenticator_config(scenario, to["authenticator"]),
+            "authenticator": self.run.authenticator_config(
+                folder / "authenticator", scenario, to["authenticator"]
+            ),
             "coordinator": self.run.coordinator_config(
                 scenario, to["coordinator"], roles.rounds, 1
             ),

@@ -59,7 +59,7 @@ def inflict(kind: str, group: Consortium, chance: random.Random) -> None:
 
 def records(group: Consortium) -> dict[str, list[object]]:
     """Each may only grow at its end."""
-    coordinator, authenticator = group.run.coordinator, group.run.authenticator
+    coordinator, authenticator = group.run.coordinator, group.run.path / "authenticator"
     found = {
         "rounds": query(coordinator, "SELECT number, checkpoint FROM rounds ORDER BY 1"),
         "updates": query(coordinator, "SELECT round, site, delta FROM contributions ORDER BY 1, 2"),

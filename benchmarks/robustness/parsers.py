@@ -15,6 +15,7 @@ from PIL import Image
 
 from fededauth.parties import CONFIGS
 from fededauth_broker.address import BrokerAddress
+from fededauth_coordinator.gate import TagGate
 from fededauth_models.deltas import check_delta, decode, encode
 from fededauth_models.images import read_image
 from fededauth_models.labelling import label_files
@@ -23,7 +24,7 @@ from fededauth_protocol import auditing, backup, envelope, events, messages
 from fededauth_protocol.audit import START, Entry, Head, line_of
 from fededauth_protocol.blobs import Offer
 from fededauth_protocol.enrolment import Grant, Request, make_request
-from fededauth_protocol.files import read_config, read_json
+from fededauth_protocol.files import read_config, read_json, write_json
 from fededauth_protocol.identity import KEYS_FILE, Keys
 from fededauth_protocol.lists import Bulletin, Roster, TagList
 from fededauth_protocol.party import Party
@@ -31,7 +32,7 @@ from fededauth_protocol.register import found, open_register
 from fededauth_protocol.release import Metrics, Rates, Release, Scoring, Share, verify_release
 from fededauth_protocol.signed import Signed, _signed_bytes, sign
 from fededauth_protocol.subject import Subject
-from fededauth_protocol.tags import Tag, verify_tag
+from fededauth_protocol.tags import Tag, Ticket, Voucher, verify_tag
 from fededauth_protocol.tensors import pack, unpack
 from fededauth_protocol.trust import Trust
 from fededauth_simulation.splits import read_makers
@@ -93,7 +94,13 @@ def targets(folder: Path) -> dict[str, Target]:
 def _signed_targets(folder: Path, file: Callable[[bytes], Path]) -> dict[str, Target]:
     names = ("authenticator", "coordinator", "lab")
     requests = {name: make_request(folder / name, name) for name in names}
-    found(folder / "operator", "f", *(requests[name].identity for name in names[:2]), Subject())
+    found(
+        folder / "operator",
+        "f",
+        [requests[names[0]].identity],
+        requests[names[1]].identity,
+        Subject(),
+    )
     founding = Party(folder / "operator")
     with open_register(folder / "operator") as register:
         for request in requests.values():
@@ -135,7 +142,8 @@ def _signed_targets(folder: Path, file: Callable[[bytes], Path]) -> dict[str, Ta
         rates=Rates(*[Share.of(1, 2)] * 6),
         audit=head,
     )
-    happenings = [events.TagShown(tag), events.TagListTaken(tag_list), events.Released(1, START)]
+    happenings = [events.TagShown(tag, "lab"), events.TagListTaken(tag_list, "authenticator")]
+    happenings += [events.Released(1, START)]
     happenings += [events.RoundClosed(1, START, ()), events.RolledBack("lab", 0)]
     entries = [
         sign(
@@ -153,8 +161,14 @@ def _signed_targets(folder: Path, file: Callable[[bytes], Path]) -> dict[str, Ta
         return one.verify(founding.trust.following(one.amendments), Roster).sites
 
     entry = resigned(keys["coordinator"], entries[0], lambda signed: log(line_of(signed)))
-    roster = operator.bulletin(Roster)
+    roster = operator.bulletin()
+    write_json(folder / "gate/trust.json", founding.trust)
+    write_json(folder / "gate/roster.json", roster)
+    unrevoked = sign(keys["authenticator"], TagList(revoked={}, head=head, **times))
+    write_json(folder / "gate/tag-list.json", Bulletin("authenticator", (), unrevoked))
+    ticket = encoded(Ticket("lab", sign(keys["lab"], Voucher(tag=tag, context="1", payload=START))))
     return _wire_targets(keys["lab"], keys["coordinator"], trust, tag) | {
+        "ticket": Target([ticket], lambda data: TagGate(folder / "gate", "1").admit(data, b"")),
         "key file": Target(
             [(folder / "lab" / KEYS_FILE).read_bytes()],
             lambda data: Keys.load(folder, file(data).name),
@@ -173,7 +187,7 @@ def _signed_targets(folder: Path, file: Callable[[bytes], Path]) -> dict[str, Ta
             operator.keys, roster.signed, lambda s: s.verify(trust.operator, Roster)
         ),
         "tag list": resigned(
-            keys["authenticator"], tag_list, lambda s: s.verify(trust.authenticator, TagList)
+            keys["authenticator"], tag_list, lambda s: s.verify(trust.authenticators[0], TagList)
         ),
         "amendment": resigned(founding.keys, trust.amendments[0], founding.trust.amended),
         "tag": resigned(keys["authenticator"], tag, lambda s: verify_tag(s, trust, site, 1)),

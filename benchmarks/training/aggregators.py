@@ -16,8 +16,9 @@ def differences(count: int, hostile: int, random: np.random.Generator) -> dict[s
         stack[:hostile] += 5
     sizes = random.integers(20, 200, count).tolist()
     updates = [([stack[row] for stack in stacks], size) for row, size in enumerate(sizes)]
+    mean = rules.weighted_mean((enumerate(tensors) for tensors, _ in updates), sizes)
     pairs = {
-        "fedavg": ([rules.weighted_mean(one, sizes) for one in stacks], flower.aggregate(updates)),
+        "fedavg": (mean.values(), flower.aggregate(updates)),
         "median": ([rules.median(one) for one in stacks], flower.aggregate_median(updates)),
         "trimmed-mean": (
             [rules.trimmed_mean(one, hostile) for one in stacks],

@@ -34,7 +34,7 @@ class Cells:
         options = parser.parse_args()
         self.corpus: Path = options.corpus
         self.work: Path = options.work / name
-        self._only: list[str] | None = options.only
+        self.only: list[str] | None = options.only
         self.work.mkdir(parents=True, exist_ok=True)
 
     @cached_property
@@ -51,9 +51,19 @@ class Cells:
             subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
 
         with ThreadPoolExecutor(1 if timed else os.cpu_count()) as pool:
-            list(pool.map(simulate, [name for name in self._only or cells if name in cells]))
+            list(pool.map(simulate, [name for name in self.only or cells if name in cells]))
         files = {name: self.work / name / "summary.json" for name in cells}
         return {name: read_json(file, Summary) for name, file in files.items() if file.exists()}
+
+    def shortest_to(self, accuracy: float, *, timed: bool) -> Summary:
+        """The first of ever longer runs, without screening or defences, that reaches it."""
+        for rounds in (8, 10, 12, 17, 24):
+            name, self.only = f"ours-{rounds}", None
+            options = [*BARE, "--no-defences", "--rounds", str(rounds)]
+            run = self.run({name: options}, timed=timed)[name]
+            if run.test and run.test.accuracy >= accuracy:
+                return run
+        raise SystemExit(f"No run reached {accuracy:.0%}.")
 
     def model(self, name: str) -> Detector:
         trust = read_json(self.work / name / TRUST_FILE, Trust)
@@ -73,7 +83,10 @@ def paired(ours: np.ndarray, theirs: np.ndarray) -> str:
     return f"{differences.mean():+.1f} ± {1.96 * stats.sem(differences):.1f}"
 
 
+def markdown(header: list[str], rows: list[list[object]]) -> str:
+    lines = (header, ["---"] * len(header), *rows)
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
 def table(header: list[str], rows: list[list[object]]) -> None:
-    print()
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")
+    print("\n" + markdown(header, rows), end="")

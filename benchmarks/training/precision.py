@@ -31,7 +31,7 @@ def train(cells: Cells, *, encoded: bool) -> np.ndarray:
             delta = trainer.train(sent, images.pixels, images.labels, recipe)
             deltas.append(decode(encode(delta)) if encoded else delta)
         sizes = [len(images) for images in cohort]
-        mean = {name: weighted_mean((one[name] for one in deltas), sizes) for name in weights}
+        mean = weighted_mean((one.items() for one in deltas), sizes)
         model = model.step(mean, settings.server_momentum)
         if number >= ROUNDS - LAST:
             scores.append(Classifier(frozen | model.weights).scores(cells.test.pixels))

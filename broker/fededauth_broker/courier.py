@@ -7,15 +7,15 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from fededauth_broker.tasks import race
+from fededauth_broker.tasks import race, wait_at_most
 from fededauth_protocol.blobs import Offer, chunk_count, decrypt
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.messages import (
     CHUNK_BYTES,
-    WINDOW,
     Blob,
     Chunk,
     Gone,
@@ -23,7 +23,7 @@ from fededauth_protocol.messages import (
     Receipt,
     Transfer,
 )
-from fededauth_protocol.transfer import FIRST_PATIENCE, Source, Window
+from fededauth_protocol.transfer import FIRST_PATIENCE, Line, Source, Window
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,13 @@ GRACE_SECONDS = 120
 SLOWEST_BYTES_PER_SECOND = 10_000
 """A transfer is given up when it falls this far behind this rate."""
 _LARGE = 64 << 20
-_TURN = 4
+
+
+@dataclass(frozen=True)
+class _Fetch:
+    path: Path
+    arrived: asyncio.Future[None]
+    started: asyncio.Event
 
 
 class Courier:
@@ -39,11 +45,11 @@ class Courier:
         self, send: Callable[[str, Transfer], None], drained: asyncio.Event, spool: Path
     ) -> None:
         self._send, self._drained, self._spool = send, drained, spool
-        self._wanted: dict[str, dict[tuple[bytes, int], None]] = {}
+        self._line = Line()
         self._asked = asyncio.Event()
         self._offers: dict[bytes, Offer] = {}
         self._window = Window()
-        self._fetches: dict[Source, tuple[Path, asyncio.Future[None]]] = {}
+        self._fetches: dict[Source, _Fetch] = {}
         self._fetching = asyncio.Event()
 
     @contextmanager
@@ -66,14 +72,15 @@ class Courier:
             raise PeerError("the blob is already being pulled")
         path = self._spool / secrets.token_hex(8)
         path.touch()
-        arrived: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._fetches[source] = (path, arrived)
+        fetch = _Fetch(path, asyncio.get_running_loop().create_future(), asyncio.Event())
+        self._fetches[source] = fetch
         self._window.begin(source, chunk_count(blob.size))
         self._fetching.set()
         try:
             self._pull()
+            await fetch.started.wait()  # The sender is not to blame for the wait until then.
             async with asyncio.timeout(GRACE_SECONDS + blob.size / SLOWEST_BYTES_PER_SECOND):
-                await arrived
+                await fetch.arrived
             self._send(sender, Receipt(blob.id))
             return decrypt(blob, path.read_bytes())
         except TimeoutError:
@@ -92,18 +99,16 @@ class Courier:
     async def _serve(self) -> NoReturn:
         """Peers take turns, at the pace of the link. So none can fill memory or starve another."""
         while True:
-            await self._asked.wait()
             await self._drained.wait()
-            peer = next(iter(self._wanted))
-            wanted = self._wanted.pop(peer)
-            for blob, index in [*wanted][:_TURN]:
-                del wanted[blob, index]
+            if (chunks := self._line.serve(time.monotonic())) is None:
+                self._asked.clear()
+                await wait_at_most(self._asked, 1 if self._line else None)
+                continue
+            for peer, blob, index in chunks:
                 if offer := self._offers.get(blob):
                     self._send(peer, offer.chunk(index))
-            if wanted:
-                self._wanted[peer] = wanted
-            elif not self._wanted:
-                self._asked.clear()
+                else:
+                    self._line.finish(peer, blob)
             await asyncio.sleep(0)
 
     async def _repeat(self) -> NoReturn:
@@ -119,20 +124,17 @@ class Courier:
         fetch = self._fetches.get((sender, message.blob))
         match message:
             case Pull() if offer and sender in offer.recipients:
-                wanted = self._wanted.setdefault(sender, {})
-                for index in message.indexes[: max(0, 2 * WINDOW - len(wanted))]:
-                    if index < offer.chunks:
-                        wanted[offer.id, index] = None
+                self._line.ask(sender, offer.id, [i for i in message.indexes if i < offer.chunks])
                 self._asked.set()
             case Pull():
                 self._send(sender, Gone(message.blob))
-            case Receipt() if sender in self._wanted:  # It has them all, so repeats can go.
-                rest = [one for one in self._wanted[sender] if one[0] != message.blob]
-                self._wanted[sender] = dict.fromkeys(rest)
-            case Gone() if fetch and not fetch[1].done():
-                fetch[1].set_exception(PeerError(f"{sender} no longer offers the blob"))
-            case Chunk() if fetch and not fetch[1].done():
-                return self._store(sender, message, *fetch)
+            case Receipt():
+                self._line.finish(sender, message.blob)
+                self._asked.set()
+            case Gone() if fetch and not fetch.arrived.done():
+                fetch.arrived.set_exception(PeerError(f"{sender} no longer offers the blob"))
+            case Chunk() if fetch and not fetch.arrived.done():
+                return self._store(sender, message, fetch.path, fetch.arrived)
         return False
 
     def _store(self, sender: str, chunk: Chunk, path: Path, arrived: asyncio.Future[None]) -> bool:
@@ -152,4 +154,5 @@ class Courier:
 
     def _pull(self) -> None:
         for sender, pull in self._window.pulls(time.monotonic()):
+            self._fetches[sender, pull.blob].started.set()
             self._send(sender, pull)

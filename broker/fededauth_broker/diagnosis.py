@@ -18,7 +18,7 @@ from fededauth_broker.visit import CONNECT_SECONDS, ask_each
 from fededauth_protocol.envelope import MAX_PACKET_BYTES, MAX_PAYLOAD_BYTES
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.messages import Ping, Pong
-from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR
+from fededauth_protocol.names import AUTHENTICATORS, COORDINATOR
 from fededauth_protocol.party import Party
 
 Result = Literal["ok", "warning", "failed"]
@@ -137,7 +137,8 @@ def check_peers(party: Party, address: BrokerAddress) -> Iterator[Check]:
     async def clock_error(endpoint: Endpoint, peer: str) -> float:
         return (await endpoint.ask(peer, Ping(), Pong)).time - time.time()
 
-    peers = [peer for peer in (AUTHENTICATOR, COORDINATOR) if peer != party.name]
+    peers = [peer for peer in party.trust.daemons if peer in party.envelopes.peers]
+    peers = [COORDINATOR] if party.name in AUTHENTICATORS else peers
     errors = []
     for peer, answer in ask_each(party, address, peers, clock_error, 2 * ECHO_SECONDS).items():
         if isinstance(answer, PeerError):

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from fededauth_protocol.certificates import TLS_FILE, read_certificate
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import Settings, read_json, write_json
-from fededauth_protocol.lists import Roster, TagList
+from fededauth_protocol.lists import title_of
 from fededauth_protocol.messages import STATUS_FILE, Status
-from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR, OPERATOR, date_of
+from fededauth_protocol.names import OPERATOR, ROLES, date_of
 from fededauth_protocol.party import Party
 
 log = logging.getLogger(__name__)
@@ -46,11 +46,10 @@ def expiries(party: Party, now: float) -> Iterator[tuple[str, float, str | None]
         if party.name == OPERATOR:
             remedy = "Renew it with: fededauth federation rotate --authority"
         yield "certificate", end, warning("TLS certificate", end, CERTIFICATE_NOTICE, remedy)
-    for held in (party.held(Roster), party.held(TagList)):
-        if held and party.name in (OPERATOR, AUTHENTICATOR, COORDINATOR):
-            notice = LIST_NOTICE * (held.expires - held.issued)
-            text = warning(held.TITLE, held.expires, notice, held.REMEDY)
-            yield held.TITLE.replace(" ", "_"), held.expires, text
+    for signer, held in party.lists.items() if party.name in ROLES else ():
+        title, notice = title_of(signer), LIST_NOTICE * (held.expires - held.issued)
+        text = warning(title, held.expires, notice, held.REMEDY)
+        yield title.replace(" ", "_").replace("-", "_"), held.expires, text
 
 
 class Monitor:

@@ -18,7 +18,7 @@ from fededauth_protocol.certificates import CA_FILE, TLS_FILE
 from fededauth_protocol.envelope import MAX_PACKET_BYTES
 from fededauth_protocol.errors import FedEDAuthError, SetupError
 from fededauth_protocol.files import read_json, write_atomically, write_json
-from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR
+from fededauth_protocol.trust import Trust
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ MAX_LOG_BYTES = 8 << 20
 _CONFIG_FILE, _ACL_FILE, _CRL_FILE = "mosquitto.conf", "mosquitto.acl", "mosquitto.crl"
 _PROCESS_FILE = "mosquitto.json"
 _START_SECONDS = 20
+_OPEN_FILES = 10240
+"""The most that macOS allows."""
 # Where packages put it, often off a user's PATH.
 _FOLDERS = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/sbin", r"C:\Program Files\mosquitto")
 
@@ -39,18 +41,39 @@ def find_mosquitto() -> str | None:
     return found and str(Path(found).absolute())
 
 
+def require_mosquitto() -> str:
+    if (program := find_mosquitto()) is None:
+        raise SetupError(
+            "Mosquitto is not installed. Install it (apt install mosquitto, brew install "
+            'mosquitto), or on loopback set program = "amqtt" for a slower embedded broker.'
+        )
+    return program
+
+
+def allow_many_files() -> None:
+    """The usual soft limit of 1,024 is too few for a thousand connections. Children inherit it."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard), hard)
+            )
+
+
 def free_port() -> int:
     with socket.create_server((LOOPBACK, 0)) as probe:
         return int(probe.getsockname()[1])
 
 
-def mutual_tls(folder: Path, federation: str, crl: str | None) -> str:
+def mutual_tls(folder: Path, trust: Trust, crl: str | None) -> str:
     """Writes the access rules, and gives the lines of config that demand a certificate.
 
-    Each party reads only its own inbox, and writes only under its own name: a site to the two
+    Each party reads only its own inbox, and writes only under its own name: a site to the
     roles, and to itself for `doctor`.
     """
-    root, roles = f"fededauth/{federation}", (AUTHENTICATOR, COORDINATOR)
+    root, roles = f"fededauth/{trust.federation}", trust.daemons
     rules = [f"pattern read {root}/%u/+"]
     rules += [f"pattern write {root}/{recipient}/%u" for recipient in (*roles, "%u")]
     rules += [f"user {role}\ntopic write {root}/+/{role}" for role in roles]
@@ -74,11 +97,8 @@ def start_mosquitto(
     folder: Path, port: int, access: str = "allow_anonymous true\n", host: str = LOOPBACK
 ) -> subprocess.Popen[bytes]:
     """Returns once it accepts connections. Paths in `access` are relative to `folder`."""
-    if (program := find_mosquitto()) is None:
-        raise SetupError(
-            "Mosquitto is not installed. Install it (apt install mosquitto, brew install "
-            'mosquitto), or on loopback set program = "amqtt" for a slower embedded broker.'
-        )
+    program = require_mosquitto()
+    allow_many_files()
     user = _user_for(port)
     config = (
         f"listener {port} {host}\n"

@@ -81,7 +81,7 @@ async def _keep_mosquitto(config: BrokerConfig, party: Party | None) -> NoReturn
     while early_deaths < _MOST_EARLY_DEATHS:
         access, secrets = "allow_anonymous true\n", party and _credentials(party)
         if party and secrets:
-            access = mosquitto.mutual_tls(party.folder, party.trust.federation, secrets[0])
+            access = mosquitto.mutual_tls(party.folder, party.trust, secrets[0])
         process = mosquitto.start_mosquitto(config.state, config.port, access, config.host)
         started, scheme = time.monotonic(), "mqtts" if party else "mqtt"
         log.info("Mosquitto is listening on %s://%s:%d", scheme, config.host, config.port)

@@ -17,7 +17,7 @@ from fededauth_broker.tasks import race
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.lists import MAX_BULLETIN_BYTES, Bulletin
 from fededauth_protocol.messages import Content, Done, Inquiry, Ping, Pong, Publish, Status
-from fededauth_protocol.names import AUTHENTICATOR, OPERATOR, ROLES
+from fededauth_protocol.names import AUTHENTICATORS, OPERATOR, ROLES
 from fededauth_protocol.party import Party
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,9 @@ class Station:
         match request:
             case Ping():
                 return Pong(time.time())
-            case Publish() if sender in (OPERATOR, AUTHENTICATOR) and self._party.name in ROLES:
+            case Publish() if (
+                sender in self._party.trust.list_signers and self._party.name in ROLES
+            ):
                 data = await self.endpoint.blobs.fetch(sender, request.bulletin, MAX_BULLETIN_BYTES)
                 try:
                     self._party.take(msgspec.json.decode(data, type=Bulletin))
@@ -72,7 +74,7 @@ class Station:
             case Inquiry(site=None) if sender == OPERATOR:
                 status = self._monitor.status()
                 # A lab's verdict is not the operator's to know.
-                shown = 0 if self._party.name == AUTHENTICATOR else _MAX_MISSING
+                shown = 0 if self._party.name in AUTHENTICATORS else _MAX_MISSING
                 missing = {site: why[:200] for site, why in islice(status.missing.items(), shown)}
                 return replace(status, missing=missing, awaited=status.awaited[:shown])
         return await self._handler(sender, request)

@@ -38,7 +38,7 @@ async def race(*coroutines: Coroutine[Any, Any, T]) -> T:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def wait_at_most(event: asyncio.Event, seconds: float) -> bool:
+async def wait_at_most(event: asyncio.Event, seconds: float | None) -> bool:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

@@ -1,9 +1,10 @@
-"""From a round's spooled updates to the next global model, one tensor at a time."""
+"""From a round's spooled updates to the next global model, in memory that does not grow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Self
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from safetensors import safe_open
@@ -15,7 +16,7 @@ from fededauth_coordinator.round import Contribution
 from fededauth_models.deltas import decode_tensor, is_statistic
 from fededauth_protocol.tensors import Array, Tensors, pack, unpack
 
-_OPEN_FILES = 8
+_STACKED_VALUES = 1 << 24
 _VELOCITY = "velocity/"
 
 
@@ -25,38 +26,84 @@ def weight(contribution: Contribution, cap: int) -> float:
 
 
 def aggregate(
-    contributions: Sequence[Contribution], names: Sequence[str], rule: RoundSettings, cap: int
+    contributions: Sequence[Contribution], like: Tensors, rule: RoundSettings, cap: int
 ) -> Tensors:
-    """Under FedAvg, BatchNorm's statistics take the median, which one site cannot steer."""
+    """The result is shaped `like` the model.
+
+    Under FedAvg, BatchNorm's statistics take the median, which one site cannot steer.
+    """
     if len(contributions) < rule.smallest_cohort:
         raise ValueError(f"{rule.rule} needs {rule.smallest_cohort} updates")
-
-    # A few stay open. Of many, each is opened when needed, since all that is read stays mapped.
-    opened = lru_cache(_OPEN_FILES)(partial(safe_open, framework="numpy"))
-
-    def each(name: str, among: Sequence[Contribution] = contributions) -> Iterator[Array]:
-        for contribution in among:
-            yield decode_tensor(name, opened(contribution.file).get_tensor)
-
-    def stack(name: str) -> Array:
-        return np.stack(list(each(name)))
-
+    files = [one.file for one in contributions]
     match rule.rule:
         case "fedavg":
-            weights = [weight(one, cap) for one in contributions]
-            return {
-                name: rules.median(stack(name))
-                if is_statistic(name)
-                else rules.weighted_mean(each(name), weights)
-                for name in names
-            }
+            statistics = {name: one for name, one in like.items() if is_statistic(name)}
+            trained = [name for name in like if name not in statistics]
+            updates = (read_tensors(file, trained) for file in files)
+            mean = rules.weighted_mean(updates, [weight(one, cap) for one in contributions])
+            return mean | _by_coordinate(files, statistics, rules.median)
         case "trimmed-mean":
-            return {name: rules.trimmed_mean(stack(name), rule.tolerate) for name in names}
+            return _by_coordinate(files, like, partial(rules.trimmed_mean, trim=rule.tolerate))
         case "median":
-            return {name: rules.median(stack(name)) for name in names}
+            return _by_coordinate(files, like, rules.median)
         case "krum":
-            chosen = contributions[rules.krum(map(stack, names), rule.tolerate)]
-            return {name: tensor for name in names for tensor in each(name, [chosen])}
+            return dict(read_tensors(files[rules.krum(_stacks(files, like), rule.tolerate)], like))
+
+
+def read_tensors(file: Path, names: Iterable[str]) -> Iterator[tuple[str, Array]]:
+    with safe_open(file, "numpy") as update:
+        for name in names:
+            yield name, decode_tensor(name, update.get_tensor)
+
+
+def _by_coordinate(files: list[Path], like: Tensors, rule: Callable[[Array], Array]) -> Tensors:
+    values = np.concatenate([np.empty(0, np.float32), *map(rule, _stacks(files, like))])
+    parts = np.split(values, np.cumsum([tensor.size for tensor in like.values()], dtype=int))
+    return {name: part.reshape(like[name].shape) for name, part in zip(like, parts, strict=False)}
+
+
+def _stacks(files: list[Path], like: Tensors) -> Iterator[Array]:
+    """All the updates' values as [update, value], a block at a time, always in the same memory.
+
+    A file is closed after each block, because all that was read of it stays mapped until then.
+    """
+    blocks = _blocks(like, _STACKED_VALUES // len(files))
+    memory = np.empty((len(files), max((one[-1].stop for one in blocks), default=0)), np.float32)
+    for block in blocks:
+        for row, file in zip(memory, files, strict=True):
+            with safe_open(file, "numpy") as update:
+                for part in block:
+                    read = partial(_rows, update, part.rows)
+                    row[part.start : part.stop] = decode_tensor(part.name, read).ravel()
+        yield memory[:, : block[-1].stop]
+
+
+def _rows(update: Any, rows: slice, name: str) -> Array:
+    tensor: Array = update.get_slice(name)[rows]
+    return tensor
+
+
+class _Part(NamedTuple):
+    """Some rows of a tensor, and their place in a block."""
+
+    name: str
+    rows: slice
+    start: int
+    stop: int
+
+
+def _blocks(like: Tensors, size: int) -> list[list[_Part]]:
+    """Each has at most `size` values, or one row."""
+    blocks: list[list[_Part]] = []
+    for name, tensor in like.items():
+        step = max(1, size // tensor[0].size)
+        for first in range(0, len(tensor), step):
+            rows = slice(first, min(first + step, len(tensor)))
+            if not blocks or blocks[-1][-1].stop + tensor[rows].size > size:
+                blocks.append([])
+            start = blocks[-1][-1].stop if blocks[-1] else 0
+            blocks[-1].append(_Part(name, rows, start, start + tensor[rows].size))
+    return blocks
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from fededauth_models.runtime import OnnxModel
 from fededauth_protocol.release import Scoring, Views
 from fededauth_protocol.tensors import Array
 
-DOUBT = 2.0
-"""Further views seldom change the sign of a logit past this."""
+DOUBT = 6.0
+"""About the logit of a typical sound photo. Past a third of it, views seldom change the sign."""
 SUSPECT_DEVIATIONS = 3.7
 """One sound part in 10,000 lies so far above the median, if their logits' tail is normal."""
 LEAST_SUSPECT, MOST_CAUGHT = 0.95, 0.6

@@ -17,7 +17,7 @@ from fededauth_coordinator.round import Round
 from fededauth_models.deltas import check_delta, delta_bytes
 from fededauth_protocol.blobs import Offer
 from fededauth_protocol.errors import PeerError
-from fededauth_protocol.lists import Roster, TagList
+from fededauth_protocol.lists import Roster, kind_of, title_of
 from fededauth_protocol.messages import (
     Content,
     Decline,
@@ -72,13 +72,13 @@ class Desk:
     def obstacle(self, now: float) -> str | None:
         """Why nothing may be counted. Without a current list, a revocation could go unseen."""
         self.station.refresh()
-        for kind in (Roster, TagList):
-            held, taken = self._party.held(kind), self._ledger.table("lists").get(kind.SIGNER, 0)
-            if held is None or held.serial < taken:
-                return f"there is no current {kind.TITLE}. {kind.REMEDY}"
+        lists, taken = self._party.lists, self._ledger.table("lists")
+        for signer in self._party.trust.list_signers:
+            held, title, remedy = lists.get(signer), title_of(signer), kind_of(signer).REMEDY
+            if held is None or held.serial < taken.get(signer, 0):
+                return f"there is no current {title}. {remedy}"
             if not now < held.expires:
-                end = date_of(held.expires)
-                return f"{kind.TITLE} {held.serial} went stale on {end}. {kind.REMEDY}"
+                return f"{title} {held.serial} went stale on {date_of(held.expires)}. {remedy}"
         return None
 
     def offer_release(self) -> None:
@@ -101,9 +101,9 @@ class Desk:
 
     def _take_lists(self) -> None:
         ledger, party, roster = self._ledger, self._party, self._party.held(Roster)
-        for held in (roster, party.held(TagList)):
-            if held and held.serial > ledger.table("lists").get(held.SIGNER, 0):
-                ledger.take_list(held)
+        for signer, held in party.lists.items():
+            if held.serial > ledger.table("lists").get(signer, 0):
+                ledger.take_list(signer, held)
         barred = self.membership.follow(
             party.trust,
             roster.sites if roster else {},
@@ -170,11 +170,12 @@ class Desk:
             raise PeerError(f"for round {update.round}, which is not open")
         try:
             round_.admit(site, update, time.time())
+            precision = round_.cohort[site].precision
             async with asyncio.timeout(round_.deadline - time.time()):
                 data = await self.station.endpoint.blobs.fetch(
-                    site, update.delta, delta_bytes(weights)
+                    site, update.delta, delta_bytes(weights, precision)
                 )
-            check_delta(unpack(data), weights)
+            check_delta(unpack(data), weights, precision)
             round_.admit(site, update, time.time())
             file = self.spool / secrets.token_hex(8)
             file.write_bytes(data)

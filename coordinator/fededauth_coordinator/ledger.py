@@ -188,10 +188,10 @@ class Ledger(AuditedState):
             self.column(_FIRST_ROUND_AFTER, (*ends, 0, 0)[1])[0],
         )
 
-    def take_list(self, held: List) -> None:
-        execute, signed = self.database.execute, self.party.bulletin(type(held)).signed
+    def take_list(self, signer: str, held: List) -> None:
+        execute, signed = self.database.execute, self.party.bulletin(signer).signed
         with self.transaction():
-            execute("INSERT OR REPLACE INTO lists VALUES (?, ?)", (held.SIGNER, held.serial))
+            execute("INSERT OR REPLACE INTO lists VALUES (?, ?)", (signer, held.serial))
             if isinstance(held, Roster):
                 self.database.executemany(
                     "INSERT INTO revoked_sites VALUES (?, ?) "
@@ -206,7 +206,7 @@ class Ledger(AuditedState):
                     "ON CONFLICT DO UPDATE SET up_to = max(up_to, excluded.up_to)",
                     held.revoked.items(),
                 )
-                self.log(events.TagListTaken(signed))
+                self.log(events.TagListTaken(signed, signer))
 
     def table(self, name: str) -> dict[str, int]:
         """One of `lists`, `revoked_tags` and `revoked_sites`."""
@@ -225,7 +225,7 @@ class Ledger(AuditedState):
         if not self._has_tag(tag):
             row = (tag.site, tag.serial, tag.dataset, self.last_round(), sum(tag.class_counts))
             self.database.execute("INSERT INTO tags VALUES (?, ?, ?, ?, ?, ?)", (*row, tag.expires))
-            self.log(events.TagShown(signed))
+            self.log(events.TagShown(signed, tag.site))
 
     def add_contacts(self, times: Mapping[str, float]) -> None:
         with self.database:

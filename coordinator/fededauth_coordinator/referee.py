@@ -9,14 +9,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from fededauth_coordinator import conduct
-from fededauth_coordinator.aggregation import GlobalModel, aggregate
+from fededauth_coordinator.aggregation import GlobalModel, aggregate, read_tensors
 from fededauth_coordinator.checks import implausible
 from fededauth_coordinator.conduct import Entry
 from fededauth_coordinator.config import CoordinatorConfig
 from fededauth_coordinator.round import Contribution
 from fededauth_coordinator.validation import PROBE_IMAGES, Examiner, Probe
-from fededauth_models.deltas import decode
-from fededauth_protocol.tensors import Tensors, unpack
+from fededauth_protocol.tensors import Tensors
 
 WORSE = 0.08
 """A rise in validation log-loss over one round that has the single updates looked at."""
@@ -70,7 +69,7 @@ class Referee:
     ) -> dict[str, Entry]:
         entries, leans = {}, {}
         for one in updates:
-            site, delta = one.tag.site, _read(one)
+            site, delta = one.tag.site, dict(read_tensors(one.file, weights))
             if reason := implausible(delta, weights, one.recipe):
                 entries[site] = _offence(site, probe, suspicions, reason)
             else:
@@ -95,7 +94,10 @@ class Referee:
         harms = {}
         for one in updates:
             share = np.float32(conduct.balance(one.tag))
-            alone = {name: weights[name] + share * change for name, change in _read(one).items()}
+            alone = {
+                name: weights[name] + share * change
+                for name, change in read_tensors(one.file, weights)
+            }
             harms[one.tag.site] = probe.rise(alone)
         typical = max(0.0, statistics.median_low(harms.values()))
         allowed = HARM * math.sqrt(sum(PROBE_IMAGES) / len(probe.labels)) + 2 * typical
@@ -109,14 +111,10 @@ class Referee:
         rounds, training = self._config.rounds, self._config.training
         if len(updates) < rounds.smallest_cohort:
             return None
-        delta = aggregate(updates, [*model.weights], rounds, training.max_images)
+        delta = aggregate(updates, model.weights, rounds, training.max_images)
         stepped = model.step(delta, training.server_momentum)
         return stepped if self._examiner.is_sound(stepped.weights) else None
 
 
 def _offence(site: str, probe: Probe, suspicions: Mapping[str, float], reason: str) -> Entry:
     return Entry(site, probe.round, suspicions.get(site, 0.0) + conduct.OFFENCE, reason=reason)
-
-
-def _read(update: Contribution) -> Tensors:
-    return decode(unpack(update.file.read_bytes()))

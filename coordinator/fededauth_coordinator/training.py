@@ -99,7 +99,8 @@ class Training:
             )
             for site in sorted(chosen)
         }
-        with self._endpoint.blobs.offer(pack(encode(self._model.weights))) as model:
+        precision = self._config.training.precision
+        with self._endpoint.blobs.offer(pack(encode(self._model.weights, precision))) as model:
             round_ = Round(
                 number, model.digest, cohort, rounds.quorum_size, now + seconds, membership
             )

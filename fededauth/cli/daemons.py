@@ -31,10 +31,11 @@ def run_agent(
     """Get a tag for the site's images, and train when chosen."""
     from fededauth_agent.config import AgentConfig
     from fededauth_agent.daemon import Agent
+    from fededauth_agent.workbench import Workbench
     from fededauth_protocol.files import read_config
 
     settings = read_config(config, AgentConfig)
-    _serve(settings.monitoring, lambda: Agent(settings).run(until))
+    _serve(settings.monitoring, lambda: Agent(settings, Workbench(settings, apart=True)).run(until))
 
 
 @authenticator.command("run")

@@ -36,7 +36,7 @@ def request(
 
 @enrol.command()
 def install(
-    file: Annotated[Path, typer.Argument(help="A grant; or a roster.json or tag-list.json.")],
+    file: Annotated[Path, typer.Argument(help="A grant; or a roster.json or a tag list.")],
     state: State = None,
     images: Annotated[
         Path | None, typer.Option(help="A site's photos, the golden set or the validation set.")
@@ -51,10 +51,10 @@ def install(
     ] = None,
 ) -> None:
     """Pin the federation's keys, store the certificate, and write a config."""
-    from fededauth.parties import role_of
     from fededauth_protocol import enrolment
     from fededauth_protocol.files import read_json, write_config
     from fededauth_protocol.lists import Bulletin
+    from fededauth_protocol.names import AGENT, COORDINATOR, OPERATOR, role_of
     from fededauth_protocol.party import Party
 
     kinds: Any = enrolment.Grant | Bulletin
@@ -70,6 +70,9 @@ def install(
     except PeerError as error:
         raise InputError(f"{file} is {error}. Ask its sender for the current one.") from None
     name, roles = admission.identity.name, admission.trust.roles
+    if role_of(name) == AGENT:  # It deals with no other authenticator.
+        own = (OPERATOR, admission.trust.authenticator_of(name).name, COORDINATOR)
+        roles = {role: roles[role] for role in own}
     _require_fingerprints(expect or [], [one.fingerprint for one in roles.values()])
     state, config = state or Path(name), config or Path(f"{role_of(name)}.toml")
     table = _new_config(admission, state, config, images, proxy)
@@ -96,9 +99,10 @@ def _new_config(
 ) -> dict[str, Any] | None:
     """None for a renewal, which leaves the config as it is."""
     from fededauth.cli.options import relative_to
-    from fededauth.parties import IMAGE_KEYS, locate, role_of
+    from fededauth.parties import IMAGE_KEYS, locate
     from fededauth_broker.address import BrokerAddress, is_loopback
     from fededauth_protocol.certificates import CA_FILE, TLS_FILE
+    from fededauth_protocol.names import role_of
 
     role = role_of(admission.identity.name)
     if config.exists():

@@ -43,18 +43,19 @@ def create(
     image_size: ImageSize = None,
     classes: Classes = None,
 ) -> None:
-    """Found a federation from the requests of its authenticator, coordinator and broker."""
+    """Found a federation from the requests of its authenticators, coordinator and broker."""
     from fededauth.parties import locate
     from fededauth_broker.address import BrokerAddress
     from fededauth_protocol.certificates import CA_FILE, TLS_FILE, read_certificate
     from fededauth_protocol.enrolment import require_own_folder
     from fededauth_protocol.files import write_config
-    from fededauth_protocol.names import AUTHENTICATOR, BROKER, COORDINATOR
+    from fededauth_protocol.names import AUTHENTICATORS, BROKER, COORDINATOR
     from fededauth_protocol.register import found
 
     address, asked = BrokerAddress(url=broker), _read(requests)
     roles = {one.identity.name: one.identity for one in asked}
-    if lacking := [role for role in (AUTHENTICATOR, COORDINATOR) if role not in roles]:
+    screening = AUTHENTICATORS[: max(1, len(roles.keys() & AUTHENTICATORS))]
+    if lacking := [role for role in (*screening, COORDINATOR) if role not in roles]:
         raise InputError(f"Give the request of the {' and the '.join(lacking)} too.")
     if BROKER in roles and (broker_ca or address.parts.scheme != "mqtts"):
         raise InputError("With a broker's request, give an mqtts:// URL and no --broker-ca.")
@@ -64,7 +65,7 @@ def create(
         raise InputError(f"{config} is another party's. Name a new file with --config.")
     require_own_folder(state)
     subject = subject_from(image_size, classes)
-    trust = found(state, name, roles[AUTHENTICATOR], roles[COORDINATOR], subject)
+    trust = found(state, name, [roles[one] for one in screening], roles[COORDINATOR], subject)
     authority = state / CA_FILE if BROKER in roles else broker_ca
     table = {
         "url": broker,
@@ -226,8 +227,7 @@ def _changing(config: Path, *, offline: bool) -> "Iterator[tuple[Register, Opera
     from fededauth_broker.visit import ask_each
     from fededauth_protocol.certificates import read_certificates
     from fededauth_protocol.files import write_json
-    from fededauth_protocol.lists import Roster
-    from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR
+    from fededauth_protocol.lists import ROSTER_FILE
     from fededauth_protocol.register import open_register
 
     settings = _settings(config)
@@ -238,14 +238,14 @@ def _changing(config: Path, *, offline: bool) -> "Iterator[tuple[Register, Opera
     for identity, grant in register.grants(f"{address.parts.scheme}://{address}", authorities):
         write_json(Path(f"{identity.name}.grant.json"), grant)
         print(f"{identity.name} {identity.fingerprint}: send it {identity.name}.grant.json")
-    print(f"The roster is {settings.state / Roster.FILE}.")
+    print(f"The roster is {settings.state / ROSTER_FILE}.")
     if offline:
         return
-    bulletin = register.party.bulletin(Roster)
+    bulletin = register.party.bulletin()
     answers = ask_each(
         register.party,
         address,
-        (AUTHENTICATOR, COORDINATOR),
+        register.trust.daemons,
         lambda endpoint, peer: station.publish(endpoint, peer, bulletin),
     )
     for role in (role for role, error in answers.items() if error is None):

@@ -49,7 +49,6 @@ def _statuses(located: "Located") -> dict[str, tuple[bool, Any]]:
     from fededauth_broker.monitoring import expiries, read_status
     from fededauth_broker.visit import ask_each
     from fededauth_protocol.messages import Inquiry, Status
-    from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR
     from fededauth_protocol.party import Party
     from fededauth_protocol.state import is_in_use
 
@@ -63,7 +62,7 @@ def _statuses(located: "Located") -> dict[str, tuple[bool, Any]]:
     answers = ask_each(
         party,
         config.broker,
-        (AUTHENTICATOR, COORDINATOR),
+        party.trust.daemons,
         lambda endpoint, peer: endpoint.ask(peer, Inquiry(), Status),
     )
     own = Status(f"{party.trust.federation} is in epoch {party.trust.epoch}", warnings)

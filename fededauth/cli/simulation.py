@@ -47,6 +47,9 @@ Density = Annotated[
     typer.Option(help="The share of its images that it poisons.  [default: 1; for switch, 0.4]"),
 ]
 Broker = Annotated[str | None, typer.Option(help="The URL of a broker to use, not spawn.")]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run the agents on this Ray cluster.")
+]
 
 
 def simulate(
@@ -112,7 +115,12 @@ def simulate(
         Path | None,
         typer.Option(help="A TOML file with tables of the roles' configs."),
     ] = None,
+    authenticators: Annotated[int, typer.Option(help="How many share the sites.")] = 1,
     broker: Broker = None,
+    tls: Annotated[
+        bool, typer.Option("--tls", help="Enrol every party, and use mutual TLS.")
+    ] = False,
+    ray: Ray = None,
     as_json: Json = False,
 ) -> None:
     """Run a whole federation on this machine, over a real broker."""
@@ -139,6 +147,7 @@ def simulate(
         "sites": sites,
         "screening": screening,
         "alone": alone,
+        "authenticators": authenticators,
         "seed": seed,
         "subject": subject_from(image_size, classes),
     }
@@ -147,7 +156,18 @@ def simulate(
         "defences": given(enabled=defences),
         "policy": given(method=method, false_flag_rate=false_flag_rate),
     }
-    _run(scenario, population, attack_options, roles, config, out, broker, as_json)
+    _run(
+        scenario,
+        population,
+        attack_options,
+        roles,
+        config,
+        out,
+        as_json,
+        broker=broker,
+        tls=tls,
+        ray=ray,
+    )
 
 
 def demo(
@@ -159,6 +179,7 @@ def demo(
     attack: Attack = None,
     density: Density = None,
     broker: Broker = None,
+    ray: Ray = None,
     as_json: Json = False,
 ) -> None:
     """Simulate 50 sites, 5 of them poisoned, on generated chip images."""
@@ -174,7 +195,9 @@ def demo(
             "rounds": {"count": ROUNDS if rounds is None else rounds},
             "training": {"input_size": INPUT_SIZE},
         },
-        *(None, out, broker, as_json),
+        *(None, out, as_json),
+        broker=broker,
+        ray=ray,
     )
 
 
@@ -185,12 +208,12 @@ def _run(
     roles: dict[str, dict[str, Any]],
     config: Path | None,
     out: Path,
-    broker: str | None,
     as_json: bool,
+    **network: Any,
 ) -> None:
     from fededauth.simulation import run_scenario
 
-    summary = run_scenario(scenario, population, attack, roles, config, out, broker)
+    summary = run_scenario(scenario, population, attack, roles, config, out, **network)
     from fededauth_simulation.runner import REPORT_FILE
 
     if as_json:

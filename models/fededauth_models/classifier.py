@@ -92,7 +92,7 @@ def starting_weights(settings: TrainingSettings, image_size: int) -> tuple[Tenso
     for key, tensor in sorted(tensors.items()):
         array = tensor.detach().numpy()
         early = key.startswith(_FROZEN) and not is_statistic(key)
-        if early or (key.startswith("layer4") and array.ndim == 4):
+        if settings.freeze and (early or (key.startswith("layer4") and array.ndim == 4)):
             frozen[key] = array
         else:
             trained[key] = np.zeros_like(array) if key.startswith("fc.") else array

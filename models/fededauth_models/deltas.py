@@ -1,8 +1,8 @@
 """How the model goes down to a site, and how its update comes back. No torch.
 
-Large tensors travel as int8 with a scale for each output channel. Small ones, such as BatchNorm's,
-are sensitive and cost little, so they stay float32. The coordinator adds a site's change to its own
-float32 weights, so rounding does not pile up.
+By default, large tensors travel as int8 with a scale for each output channel. Small ones, such as
+BatchNorm's, are sensitive and cost little, so they stay float32. The coordinator adds a site's
+change to its own float32 weights, so rounding does not pile up.
 """
 
 import math
@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fededauth_protocol.errors import PeerError
+from fededauth_protocol.messages import Precision
 from fededauth_protocol.tensors import Array, Layout, Tensors, require_layout
 
 STATISTICS_KEPT = 0.9
@@ -32,10 +33,10 @@ def narrow(weights: Tensors) -> Tensors:
     return {name: t.astype(np.float16) if _is_large(t) else t for name, t in weights.items()}
 
 
-def encode(tensors: Tensors) -> Tensors:
+def encode(tensors: Tensors, precision: Precision = "int8") -> Tensors:
     encoded = {}
     for name, tensor in tensors.items():
-        if _is_large(tensor):
+        if _is_large(tensor) and precision == "int8":
             scale = (np.abs(tensor).max(axis=(1, 2, 3), keepdims=True) / 127).clip(1e-30)
             encoded[name] = np.rint(tensor / scale).astype(np.int8)
             encoded[name + _SCALE] = scale
@@ -47,7 +48,7 @@ def encode(tensors: Tensors) -> Tensors:
 def decode_tensor(name: str, read: Callable[[str], Array]) -> Array:
     """One tensor as float32, so that a whole update never has to be in memory."""
     tensor = read(name)
-    return tensor * read(name + _SCALE) if _is_large(tensor) else tensor
+    return tensor * read(name + _SCALE) if tensor.dtype == np.int8 else tensor
 
 
 def decode(encoded: Tensors) -> Tensors:
@@ -58,27 +59,28 @@ def decode(encoded: Tensors) -> Tensors:
         raise PeerError("a tensor has no fitting scale") from None
 
 
-def delta_layout(weights: Tensors) -> Layout:
+def delta_layout(weights: Tensors, precision: Precision) -> Layout:
     layout = {}
     for name, tensor in weights.items():
-        layout[name] = (tensor.shape, np.dtype(np.int8 if _is_large(tensor) else np.float32))
-        if _is_large(tensor):
+        scaled = _is_large(tensor) and precision == "int8"
+        layout[name] = (tensor.shape, np.dtype(np.int8 if scaled else np.float32))
+        if scaled:
             layout[name + _SCALE] = ((len(tensor), 1, 1, 1), np.dtype(np.float32))
     return layout
 
 
-def delta_bytes(weights: Tensors) -> int:
+def delta_bytes(weights: Tensors, precision: Precision) -> int:
     """The most that a packed delta can need, with room for the header."""
-    layout = delta_layout(weights)
+    layout = delta_layout(weights, precision)
     return sum(math.prod(shape) * dtype.itemsize + 256 for shape, dtype in layout.values())
 
 
-def check_delta(encoded: Tensors, weights: Tensors) -> None:
+def check_delta(encoded: Tensors, weights: Tensors, precision: Precision = "int8") -> None:
     """Refuse a delta that could not be added to `weights` to give a working model."""
-    require_layout(encoded, delta_layout(weights))
+    require_layout(encoded, delta_layout(weights, precision))
     for name, tensor in encoded.items():
         largest_step = 128 if name.endswith(_SCALE) else 1
-        if tensor.dtype == np.float32 and np.abs(tensor).max() > 65504 / largest_step:
+        if tensor.dtype == np.float32 and max(tensor.max(), -tensor.min()) > 65504 / largest_step:
             raise PeerError(f"values out of range in {name}")
         if name.endswith("running_var") and (weights[name] + tensor).min() < 0:
             raise PeerError(f"negative variance in {name}")

@@ -79,10 +79,14 @@ class Detector:
     def __call__(self, pixels: Pixels) -> Readings:
         output, scoring = self._model(pixels), self._scoring
         logits = output[:, _LOGIT].astype(float)
-        doubtful = np.flatnonzero(np.abs(logits) < scoring.doubt)
-        for view in _VIEWS[1 : scoring.views]:
-            logits[doubtful] += self._model(_turned(pixels[doubtful], *view))[:, _LOGIT]
-        logits[doubtful] /= scoring.views
+        # A second view for the doubtful, and the others only for those that stay very much so.
+        rows, seen = np.arange(len(logits)), 1
+        for views, doubt in ((2, scoring.doubt), (scoring.views, scoring.doubt / 3)):
+            if seen < views <= scoring.views:
+                rows = rows[np.abs(logits[rows]) < doubt]
+                turned = (_turned(pixels[rows], *view) for view in _VIEWS[seen:views])
+                more = sum(self._model(one)[:, _LOGIT] for one in turned)
+                logits[rows], seen = (seen * logits[rows] + more) / views, views
         return Readings(logits, output[:, :_LOGIT], scoring)
 
     def heat(self, image: Pixels) -> Array:

@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from fededauth_protocol.files import Settings
-from fededauth_protocol.messages import MAX_INPUT_SIZE, MAX_SITE_IMAGES, Recipe
+from fededauth_protocol.messages import MAX_INPUT_SIZE, MAX_SITE_IMAGES, Precision, Recipe
 
 _FINAL_RATE = 0.02
 _SMALLEST_DEFAULT_INPUT = 128
@@ -24,6 +24,8 @@ class TrainingSettings(Settings, frozen=True):
     camera_share: Annotated[float, Meta(ge=0, le=1)] = 0.1
     jitter_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     label_smoothing: Annotated[float, Meta(ge=0, lt=0.5)] = 0.0
+    freeze: bool = True
+    precision: Precision = "int8"
     server_momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.5
 
     def side(self, image_size: int) -> int:
@@ -31,7 +33,7 @@ class TrainingSettings(Settings, frozen=True):
         return self.input_size or max(_SMALLEST_DEFAULT_INPUT, image_size)
 
     def recipe(self, progress: float, images: int, seed: int) -> Recipe:
-        """The rate falls along a cosine as `progress` goes from 0 to 1."""
+        """The rate and the cameras' share fall along a cosine as `progress` goes from 0 to 1."""
         decay = _FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
         return Recipe(
             learning_rate=self.learning_rate * decay,
@@ -39,7 +41,8 @@ class TrainingSettings(Settings, frozen=True):
             epochs=self.epochs,
             max_images=max(2, min(self.max_images, images)),
             seed=seed,
-            camera_share=self.camera_share,
+            camera_share=self.camera_share * decay,
             jitter_share=self.jitter_share,
             label_smoothing=self.label_smoothing,
+            precision=self.precision,
         )

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Literal
+from typing import Annotated
 
 import filelock
 import msgspec
@@ -49,7 +49,7 @@ class Head(Document, frozen=True, tag="head/1"):
     """How a log ended at some time. It tells its holder nothing of what the log says."""
 
     federation: Name
-    role: Literal["authenticator", "coordinator"]
+    role: Name
     entries: Annotated[int, msgspec.Meta(ge=0)]
     digest: Digest
 

@@ -11,14 +11,14 @@ from fededauth_protocol.audit import HEAD_FILE, HEADS_FOLDER, LOG_FILE, START, E
 from fededauth_protocol.errors import AuditError, InputError, PeerError
 from fededauth_protocol.files import read_json
 from fededauth_protocol.lists import TagList
-from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR, Digest, digest_of
+from fededauth_protocol.names import AUTHENTICATORS, COORDINATOR, OPERATOR, Digest, digest_of
 from fededauth_protocol.release import MODEL_FILE, RECORD_FILE, Release, read_release
 from fededauth_protocol.signed import Signed
 from fededauth_protocol.tags import Tag
 from fededauth_protocol.trust import TRUST_FILE, Trust
 
 MAX_LINE_BYTES = 4 << 20
-_LOGGERS = (COORDINATOR, AUTHENTICATOR)
+_LOGGERS = (COORDINATOR, *AUTHENTICATORS)
 _RELEASES = ("", "release/", "releases/*/", "withdrawn/*/")
 
 
@@ -67,12 +67,12 @@ def verify(folder: Path, trust_file: Path | None = None, witnesses: Sequence[Pat
 
 
 class _Audit:
-    """The coordinator's log is read first: it holds heads and tags of the authenticator's."""
+    """The coordinator's log is read first: it holds heads and tags of the authenticators'."""
 
     def __init__(self, trust: Trust) -> None:
         self._trust = trust
         self.report = Report({name: one.fingerprint for name, one in trust.roles.items()})
-        self._heads: dict[str, dict[tuple[int, Digest], str]] = {role: {} for role in _LOGGERS}
+        self._heads: dict[str, dict[tuple[int, Digest], str]] = {role: {} for role in trust.daemons}
         self._releases: dict[tuple[int, Digest], tuple[Path, Digest]] = {}
         self._history = _History(trust, self.report)
 
@@ -135,19 +135,19 @@ class _Audit:
                 raise AuditError(f"{file} is a release that {path} does not record.")
             for head in self._history.heads:
                 self._note(head, f"a tag list in {path}")
-        elif self._history.unlogged_tags:
-            site, serial = min(self._history.unlogged_tags.values())
+        elif unlogged := self._history.unlogged_tags[role]:
+            site, serial = min(unlogged.values())
             raise AuditError(f"{path} does not record tag {serial} of {site}, which was used.")
 
     def require_all_logs(self) -> None:
-        for role in _LOGGERS:
+        for role in self._heads:
             if role not in self.report.entries and self._heads[role]:
                 source = next(iter(self._heads[role].values()))
                 raise AuditError(f"The {role}'s log is missing: {source} saw it.")
 
 
 def verify_head(signed: Signed, trust: Trust) -> Head:
-    for role in _LOGGERS:
+    for role in reversed(trust.daemons):
         try:
             head = trust.verify_past(signed, role, Head)
         except PeerError:
@@ -190,30 +190,39 @@ class _History:
         self._tags: dict[tuple[str, int], Tag] = {}
         self._revoked_sites: set[str] = set()
         self._revoked_tags: dict[str, int] = {}
-        self._roster_expires = self._tag_list_expires = 0.0
+        self._lists_expire = dict.fromkeys(trust.list_signers, 0.0)
         self._rounds: dict[int, list[str]] = {}
         self.heads: list[Signed] = []
-        self.unlogged_tags: dict[str, tuple[str, int]] = {}
+        self.unlogged_tags: dict[str, dict[str, tuple[str, int]]] = {
+            role: {} for role in trust.daemons
+        }
 
     def follow(self, entry: Entry) -> None:
         match event := entry.event:
             case events.Restored():
                 self._report.restores.append(entry.time)
             case events.Decided():
-                self.unlogged_tags.pop(event.document.text, None)
+                self.unlogged_tags[self._trust.authenticator_of(event.site).name].pop(
+                    event.document.text, None
+                )
             case events.RosterTaken():
                 self._revoked_sites.update(event.revoked)
-                self._roster_expires = event.expires
+                self._lists_expire[OPERATOR] = event.expires
             case events.TagListTaken():
-                taken = self._trust.verify_past(event.tag_list, AUTHENTICATOR, TagList)
+                if event.signer not in self._trust.list_signers[1:]:
+                    raise PeerError("a tag list that is no authenticator's")
+                taken = self._trust.verify_past(event.tag_list, event.signer, TagList)
                 for site, serial in taken.revoked.items():
                     self._revoked_tags[site] = max(serial, self._revoked_tags.get(site, 0))
-                self._tag_list_expires = taken.expires
+                self._lists_expire[event.signer] = taken.expires
                 self.heads.append(taken.head)
             case events.TagShown():
-                tag = self._trust.verify_past(event.tag, AUTHENTICATOR, Tag)
+                signer = self._trust.authenticator_of(event.site).name
+                tag = self._trust.verify_past(event.tag, signer, Tag)
+                if tag.site != event.site:
+                    raise PeerError(f"the tag of {tag.site} is logged as another site's")
                 self._tags[tag.site, tag.serial] = tag
-                self.unlogged_tags[event.tag.text] = tag.site, tag.serial
+                self.unlogged_tags[signer][event.tag.text] = tag.site, tag.serial
             case events.RoundClosed():
                 self._close(event, entry.time)
             case events.Released():
@@ -229,7 +238,7 @@ class _History:
         sites = [update.site for update in event.updates]
         if event.round in self._rounds or len(set(sites)) < len(sites):
             raise PeerError(f"round {event.round} counts something twice")
-        if sites and not now < min(self._roster_expires, self._tag_list_expires):
+        if sites and not now < min(self._lists_expire.values()):
             raise PeerError(f"round {event.round} closed without current lists")
         for update in event.updates:
             tag = self._tags.get((update.site, update.tag))

@@ -23,7 +23,7 @@ from fededauth_protocol.events import Restored
 from fededauth_protocol.files import atomic_file, write_atomically
 from fededauth_protocol.identity import Keys
 from fededauth_protocol.messages import STATUS_FILE
-from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR, Name
+from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR, Name, role_of
 from fededauth_protocol.party import Party
 from fededauth_protocol.state import DATABASE_FILE, connect, mark_restored
 
@@ -106,7 +106,10 @@ def restore(archive: Path, folder: Path, passphrase: str) -> Manifest:
         draft.mkdir(mode=0o700)
         manifest = _unpack(archive, draft, passphrase)
         mark_restored(draft)
-        if manifest.name in (AUTHENTICATOR, COORDINATOR) and (draft / DATABASE_FILE).exists():
+        if (
+            role_of(manifest.name) in (AUTHENTICATOR, COORDINATOR)
+            and (draft / DATABASE_FILE).exists()
+        ):
             with closing(AuditedState(Party(draft), "")) as state, state.transaction():
                 state.log(Restored(manifest.created))
         if folder.exists():

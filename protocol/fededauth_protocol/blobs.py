@@ -23,8 +23,8 @@ class Offer:
     def __init__(self, data: bytes) -> None:
         key = AESGCM.generate_key(256)
         self._blob = Blob(secrets.token_bytes(16), len(data), digest_of(data), key)
-        padded = data.ljust(chunk_count(len(data)) * CHUNK_BYTES - _GCM_TAG_BYTES, b"\0")
-        self._ciphertext = AESGCM(key).encrypt(_NONCE, padded, self._blob.id)
+        self._ciphertext = AESGCM(key).encrypt(_NONCE, data, self._blob.id)
+        self._padding = secrets.token_bytes(-len(self._ciphertext) % CHUNK_BYTES)
         self.id = self._blob.id
         self.digest = self._blob.digest
         self.chunks = chunk_count(len(data))
@@ -36,14 +36,14 @@ class Offer:
         return self._blob
 
     def chunk(self, index: int) -> Chunk:
-        return Chunk(
-            self.id, index, self._ciphertext[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]
-        )
+        data = self._ciphertext[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES]
+        return Chunk(self.id, index, data + self._padding if index == self.chunks - 1 else data)
 
 
 def decrypt(blob: Blob, ciphertext: bytes) -> bytes:
     try:
-        data = AESGCM(blob.key).decrypt(_NONCE, ciphertext, blob.id)[: blob.size]
+        unpadded = memoryview(ciphertext)[: blob.size + _GCM_TAG_BYTES]
+        data = AESGCM(blob.key).decrypt(_NONCE, unpadded, blob.id)
     except InvalidTag:
         raise PeerError("the blob does not decrypt with its key") from None
     if digest_of(data) != blob.digest:

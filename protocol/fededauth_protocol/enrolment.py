@@ -96,7 +96,7 @@ def install(folder: Path, admission: Admission) -> Party:
     keys += [Keys.load(folder, NEXT_KEYS_FILE)] if (folder / NEXT_KEYS_FILE).exists() else []
     if admission.identity not in [one.identity for one in keys]:
         raise InputError(f"This grant is for other keys than those in {folder}: it is {name}'s.")
-    if name in ROLES and trust.roles[name] != admission.identity:
+    if name in ROLES and trust.roles.get(name) != admission.identity:
         raise InputError(f"This grant names someone else as the {name}. Do not trust its sender.")
     certificate, key, key_file = _certificate_and_key(folder, admission.certificate)
     if admission.broker_ca:

@@ -61,6 +61,7 @@ _MODULES_OF_EXTRA = {
     "coordinator": ("torch", "timm", "sklearn"),
     "authenticator": ("torch", "timm", "onnxscript", "sklearn", "matplotlib"),
     "all": ("torch", "timm", "onnxscript", "sklearn", "matplotlib", "amqtt"),
+    "ray": ("ray",),
 }
 
 

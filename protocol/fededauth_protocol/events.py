@@ -16,7 +16,7 @@ class Restored(Happening, frozen=True):
     backup: float
 
 
-# The authenticator's.
+# An authenticator's.
 
 
 class TermsSet(Happening, frozen=True):
@@ -59,10 +59,12 @@ class RosterTaken(Happening, frozen=True):
 
 class TagListTaken(Happening, frozen=True):
     tag_list: Signed
+    signer: str
 
 
 class TagShown(Happening, frozen=True):
     tag: Signed
+    site: str
 
 
 class Counted(msgspec.Struct, frozen=True):

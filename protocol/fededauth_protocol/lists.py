@@ -1,4 +1,4 @@
-"""The two signed, numbered and expiring lists: who belongs, and which tags no longer count."""
+"""The signed, numbered and expiring lists: who belongs, and which tags no longer count."""
 
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -13,12 +13,12 @@ from fededauth_protocol.signed import Document, Signed
 from fededauth_protocol.trust import Trust
 
 MAX_BULLETIN_BYTES = 16 << 20
+ROSTER_FILE = "roster.json"
+TAG_LIST_STEM = "tag-list"
 
 
 class List(Document, frozen=True):
     TITLE: ClassVar[str]
-    FILE: ClassVar[str]
-    SIGNER: ClassVar[str]
     REMEDY: ClassVar[str]
 
     federation: Name
@@ -44,8 +44,6 @@ class Revocation(msgspec.Struct, frozen=True):
 
 class Roster(List, frozen=True, tag="roster/1"):
     TITLE: ClassVar = "roster"
-    FILE: ClassVar = "roster.json"
-    SIGNER: ClassVar = OPERATOR
     REMEDY: ClassVar = "The operator must run: fededauth federation publish"
 
     members: tuple[Member, ...]
@@ -62,8 +60,6 @@ class Roster(List, frozen=True, tag="roster/1"):
 
 class TagList(List, frozen=True, tag="tag-list/1"):
     TITLE: ClassVar = "tag list"
-    FILE: ClassVar = "tag-list.json"
-    SIGNER: ClassVar = AUTHENTICATOR
     REMEDY: ClassVar = "The authenticator must be running, and connected to the broker"
 
     revoked: dict[Name, int]
@@ -75,6 +71,22 @@ class TagList(List, frozen=True, tag="tag-list/1"):
 L = TypeVar("L", bound=List)
 
 
+def kind_of(signer: str) -> type[List]:
+    return Roster if signer == OPERATOR else TagList
+
+
+def file_of(signer: str) -> str:
+    return (
+        ROSTER_FILE
+        if signer == OPERATOR
+        else f"{TAG_LIST_STEM}{signer.removeprefix(AUTHENTICATOR)}.json"
+    )
+
+
+def title_of(signer: str) -> str:
+    return kind_of(signer).TITLE if signer in (OPERATOR, AUTHENTICATOR) else f"{signer} tag list"
+
+
 class Bulletin(msgspec.Struct, frozen=True, tag="bulletin/1", tag_field="file"):
     """A list as it is stored and sent, with what a reader needs to learn its signer's key."""
 
@@ -83,16 +95,32 @@ class Bulletin(msgspec.Struct, frozen=True, tag="bulletin/1", tag_field="file"):
     signed: Signed
 
     def verify(self, trust: Trust, kind: type[L]) -> L:
-        found = self.signed.verify(trust.roles[kind.SIGNER], kind)
+        if self.signer not in trust.list_signers or kind is not kind_of(self.signer):
+            raise PeerError("not a list that its signer keeps")
+        found = self.signed.verify(trust.roles[self.signer], kind)
         if found.federation != trust.federation:
             raise PeerError(f"of {found.federation}, not of {trust.federation}")
+        if isinstance(found, TagList) and any(
+            trust.authenticator_of(site).name != self.signer for site in found.revoked
+        ):
+            raise PeerError("revoking the tags of another authenticator's site")
         return found
 
 
-def read_list(folder: Path, trust: Trust, kind: type[L]) -> L:
-    """For a reader with no keys of its own."""
-    bulletin = read_json(folder / kind.FILE, Bulletin)
+def trust_after(folder: Path, trust: Trust, signer: str) -> Trust:
+    """With the amendments that came with the signer's list."""
     try:
-        return bulletin.verify(trust.following(bulletin.amendments), kind)
+        return trust.following(read_json(file := folder / file_of(signer), Bulletin).amendments)
     except PeerError as error:
-        raise InputError(f"{folder / kind.FILE} is {error}.") from None
+        raise InputError(f"{file} holds what is {error}.") from None
+
+
+def read_list(folder: Path, trust: Trust, kind: type[L], signer: str = OPERATOR) -> L:
+    """For a reader with no keys of its own."""
+    bulletin = read_json(file := folder / file_of(signer), Bulletin)
+    try:
+        if bulletin.signer != signer:
+            raise PeerError(f"not signed by {signer}")
+        return bulletin.verify(trust_after(folder, trust, signer), kind)
+    except PeerError as error:
+        raise InputError(f"{file} is {error}.") from None

@@ -22,6 +22,7 @@ JOIN_INTERVAL = 10.0
 
 Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
+Precision = Literal["int8", "float32"]
 Reason = Annotated[str, Meta(max_length=500)]
 
 
@@ -47,6 +48,8 @@ class Recipe(msgspec.Struct, frozen=True):
     jitter_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
     """Of the images in a batch, which are shifted and recoloured."""
     label_smoothing: Annotated[float, Meta(ge=0, lt=0.5)] = 0.0
+    precision: Precision = "int8"
+    """Of the convolutions, on the wire."""
 
     def batches(self, images: int) -> int:
         """In one epoch. They are even: BatchNorm cannot take a last batch of one."""

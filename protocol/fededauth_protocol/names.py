@@ -13,7 +13,14 @@ OPERATOR = "operator"
 AUTHENTICATOR = "authenticator"
 COORDINATOR = "coordinator"
 BROKER = "broker"
-ROLES = (OPERATOR, AUTHENTICATOR, COORDINATOR)
+AGENT = "agent"
+MAX_AUTHENTICATORS = 128
+AUTHENTICATORS = (
+    AUTHENTICATOR,
+    *(f"{AUTHENTICATOR}-{n + 1}" for n in range(1, MAX_AUTHENTICATORS)),
+)
+"""A federation has the first so many."""
+ROLES = (OPERATOR, COORDINATOR, *AUTHENTICATORS)
 RESERVED = (*ROLES, BROKER)
 """Any other name is a site's."""
 
@@ -33,6 +40,10 @@ def check_name(name: str) -> str:
             "starting with a letter or digit."
         )
     return name
+
+
+def role_of(name: str) -> str:
+    return AUTHENTICATOR if name in AUTHENTICATORS else name if name in RESERVED else AGENT
 
 
 def check_line(text: str, what: str) -> str:

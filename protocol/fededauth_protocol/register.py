@@ -1,7 +1,7 @@
 """The operator's side: found a federation, admit and revoke, and sign the roster."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from fededauth_protocol.enrolment import Admission, Grant, Request
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.files import read_json, write_atomically, write_json
 from fededauth_protocol.identity import NEXT_KEYS_FILE, Identity, Keys
-from fededauth_protocol.lists import Bulletin, Member, Revocation, Roster
+from fededauth_protocol.lists import ROSTER_FILE, Bulletin, Member, Revocation, Roster
 from fededauth_protocol.names import BROKER, OPERATOR, RESERVED, ROLES, check_line, check_name
 from fededauth_protocol.party import Party
 from fededauth_protocol.signed import Signed, sign
@@ -37,14 +37,18 @@ _OWN_CERTIFICATE_DAYS = 3650
 
 
 def found(
-    folder: Path, name: str, authenticator: Identity, coordinator: Identity, subject: Subject
+    folder: Path,
+    name: str,
+    authenticators: Sequence[Identity],
+    coordinator: Identity,
+    subject: Subject,
 ) -> Trust:
     trust = Trust(
         federation=check_name(name),
         image_size=subject.image_size,
         classes=subject.classes,
         operator=Keys.create(folder, OPERATOR).identity,
-        authenticator=authenticator,
+        authenticators=tuple(authenticators),
         coordinator=coordinator,
     )
     if (folder / TRUST_FILE).exists():
@@ -72,8 +76,8 @@ class Register:
         self.party, self.trust, self._keys = party, party.trust, party.keys
         self._authority = Authority.load(party.folder / AUTHORITY_FILE)
         roster = party.held(Roster)
-        if roster is None and (party.folder / Roster.FILE).exists():
-            raise InputError(f"{party.folder / Roster.FILE} is not the operator's. Restore it.")
+        if roster is None and (party.folder / ROSTER_FILE).exists():
+            raise InputError(f"{party.folder / ROSTER_FILE} is not the operator's. Restore it.")
         self._serial = roster.serial if roster else 0
         self.members = {one.identity.name: one for one in roster.members} if roster else {}
         self._revoked = dict(roster.revoked) if roster else {}
@@ -86,6 +90,8 @@ class Register:
         name = identity.name
         if name == OPERATOR:
             raise InputError("Nobody else can be named operator.")
+        if name in ROLES and name not in self.trust.roles:
+            raise InputError(f"There is no {name}: the authenticators are fixed at the founding.")
         if name in self._revoked:
             raise InputError(f"{name} is revoked. It can only come back under another name.")
         member = self.members.get(name)
@@ -167,7 +173,7 @@ class Register:
                 certificate=certificates.pem(certificate),
                 broker=broker,
                 broker_ca=broker_ca,
-                roster=self.party.bulletin(Roster) if name in RESERVED else None,
+                roster=self.party.bulletin() if name in RESERVED else None,
             )
             yield request.identity, Grant(self._keys.identity, sign(self._keys, admission))
 

@@ -66,7 +66,7 @@ def verify_tag(signed: Signed | None, trust: Trust, site: Identity, now: float) 
     if signed is None:
         raise PeerError("no tag")
     try:
-        tag = signed.verify(trust.authenticator, Tag)
+        tag = signed.verify(trust.authenticator_of(site.name), Tag)
     except PeerError as error:
         raise PeerError(f"forged tag: {error}") from None
     if tag.federation != trust.federation:

@@ -1,5 +1,6 @@
 """The keys that every party pins, and the signed steps by which they change."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Literal, Self
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.identity import Identity, Keys
-from fededauth_protocol.names import ROLES, Digest, Name
+from fededauth_protocol.names import AUTHENTICATORS, COORDINATOR, OPERATOR, Digest, Name
 from fededauth_protocol.signed import D, Document, Signed, sign
 from fededauth_protocol.subject import DEFAULT_CLASSES, DEFAULT_IMAGE_SIZE, ImageSize, Subject
 
@@ -46,7 +47,7 @@ class Amendment(Document, frozen=True, tag="amendment/1"):
 
     federation: Name
     epoch: int
-    role: Literal["operator", "authenticator", "coordinator"] | None = None
+    role: Name | None = None
     handover: Signed | None = None
 
 
@@ -58,13 +59,15 @@ class Trust(msgspec.Struct, frozen=True, kw_only=True):
     image_size: ImageSize = DEFAULT_IMAGE_SIZE
     classes: tuple[str, str] = DEFAULT_CLASSES
     operator: Identity
-    authenticator: Identity
+    authenticators: tuple[Identity, ...]
     coordinator: Identity
     former: tuple[Identity, ...] = ()
     """Retired keys. They vouch only for the past: releases, approvals and audit logs."""
     amendments: tuple[Signed, ...] = ()
 
     def __post_init__(self) -> None:
+        if not 0 < len(self.authenticators) <= len(AUTHENTICATORS):
+            raise InputError(f"A federation has 1 to {len(AUTHENTICATORS)} authenticators.")
         for role, party in self.roles.items():
             if party.name != role:
                 raise InputError(f"The {role}'s identity must be named {role}, not {party.name}.")
@@ -77,7 +80,22 @@ class Trust(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def roles(self) -> dict[str, Identity]:
-        return dict(zip(ROLES, (self.operator, self.authenticator, self.coordinator), strict=True))
+        screening = dict(zip(AUTHENTICATORS, self.authenticators, strict=False))
+        return {OPERATOR: self.operator, **screening, COORDINATOR: self.coordinator}
+
+    @property
+    def daemons(self) -> tuple[str, ...]:
+        """The roles that sites talk to, and that keep a log."""
+        return (*self.roles,)[1:]
+
+    @property
+    def list_signers(self) -> tuple[str, ...]:
+        return (*self.roles,)[:-1]
+
+    def authenticator_of(self, site: str) -> Identity:
+        """The only one whose tags count for the site, so a refused site cannot try another."""
+        number = int.from_bytes(hashlib.sha256(site.encode()).digest())
+        return self.authenticators[number % len(self.authenticators)]
 
     @property
     def subject(self) -> Subject:
@@ -98,19 +116,19 @@ class Trust(msgspec.Struct, frozen=True, kw_only=True):
         trust = replace(self, amendments=(*self.amendments, signed))
         if amendment.role is None:
             return trust
-        if amendment.handover is None:
+        if amendment.handover is None or amendment.role not in self.roles:
             raise PeerError(f"an amendment that the {amendment.role} has not signed")
         old = self.roles[amendment.role]
         new = successor_of(old, amendment.handover)
         try:
-            return replace(trust, former=(*self.former, old), **{amendment.role: new})
+            return trust._with({amendment.role: new}, (*self.former, old))
         except InputError as error:
             raise PeerError(f"a handover to unusable keys: {error}") from None
 
     def check_past(self) -> None:
         """For one that comes from someone else: fingerprints vouch only for the current keys."""
-        founders = {one.name: one for one in reversed(self.former) if one.name in ROLES}
-        if replace(self, former=(), amendments=(), **founders).following(self.amendments) != self:
+        founders = {one.name: one for one in reversed(self.former) if one.name in self.roles}
+        if replace(self._with(founders, ()), amendments=()).following(self.amendments) != self:
             raise PeerError("with retired keys that its amendments do not bear out")
 
     def following(self, amendments: Sequence[Signed]) -> Self:
@@ -119,6 +137,16 @@ class Trust(msgspec.Struct, frozen=True, kw_only=True):
         for signed in amendments[len(self.amendments) :]:
             trust = trust.amended(signed)
         return trust
+
+    def _with(self, roles: dict[str, Identity], former: tuple[Identity, ...]) -> Self:
+        operator, *authenticators, coordinator = (self.roles | roles).values()
+        return replace(
+            self,
+            operator=operator,
+            authenticators=tuple(authenticators),
+            coordinator=coordinator,
+            former=former,
+        )
 
 
 def require_distinct_keys(parties: Iterable[Identity]) -> None:

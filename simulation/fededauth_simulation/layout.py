@@ -4,20 +4,25 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fededauth_agent.config import AgentConfig
 from fededauth_authenticator.config import AuthenticatorConfig
 from fededauth_broker.address import BrokerAddress
 from fededauth_coordinator.config import CoordinatorConfig, DashboardSettings, RoundSettings
+from fededauth_protocol.certificates import CA_FILE, TLS_FILE
+from fededauth_protocol.enrolment import install, make_request
 from fededauth_protocol.files import read_json, write_config, write_json
 from fededauth_protocol.identity import Keys
-from fededauth_protocol.lists import Roster, TagList
-from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR, OPERATOR
+from fededauth_protocol.names import AUTHENTICATORS, BROKER, COORDINATOR, OPERATOR
 from fededauth_protocol.party import Party
-from fededauth_protocol.register import found, open_register
+from fededauth_protocol.register import CERTIFICATE_DAYS, found, open_register
 from fededauth_protocol.trust import TRUST_FILE, Trust
 from fededauth_simulation.liars import Plan, write_lie
 from fededauth_simulation.scenario import Scenario
 from fededauth_simulation.sites import Site, write_folder
+
+CACHE = "cache"
 
 
 @dataclass(frozen=True)
@@ -25,12 +30,15 @@ class RunFolder:
     path: Path
 
     @property
-    def authenticator(self) -> Path:
-        return self.path / "authenticator"
+    def coordinator(self) -> Path:
+        return self.path / COORDINATOR
 
     @property
-    def coordinator(self) -> Path:
-        return self.path / "coordinator"
+    def broker(self) -> Path:
+        return self.path / BROKER
+
+    def authenticators(self, scenario: Scenario) -> list[Path]:
+        return [self.path / name for name in AUTHENTICATORS[: scenario.authenticators]]
 
     def site(self, site: Site) -> Path:
         return self.path / "sites" / site.id
@@ -38,17 +46,31 @@ class RunFolder:
     def images(self, site: Site) -> Path:
         return site.folder or self.site(site) / "images"
 
-    def enrol(self, sites: list[Site], scenario: Scenario) -> Trust:
-        """With no certificates: the broker is on loopback, or is not ours."""
-        operator = self.path / OPERATOR
-        roles = [Keys.create(self.path / one, one).identity for one in (AUTHENTICATOR, COORDINATOR)]
+    def enrol(
+        self, sites: list[Site], scenario: Scenario, tls: BrokerAddress | None = None
+    ) -> Trust:
+        """With certificates only if `tls` says where our own broker will listen."""
+        operator, roles = self.path / OPERATOR, [*self.authenticators(scenario), self.coordinator]
+        *screening, coordinator = (Keys.create(folder, folder.name).identity for folder in roles)
         # A name of its own, so that runs can share a broker.
         name, founded = f"simulation-{secrets.token_hex(4)}", operator / TRUST_FILE
         name = read_json(founded, Trust).federation if founded.exists() else name
-        trust = found(operator, name, roles[0], roles[1], scenario.subject)
+        trust = found(operator, name, screening, coordinator, scenario.subject)
+        folders = {folder.name: folder for folder in (*roles, *map(self.site, sites))}
         with open_register(operator) as register:
-            for site in sites:
-                register.admit(Keys.create(self.site(site), site.id).identity)
+            if tls:
+                folders[BROKER] = self.broker
+                for name, folder in folders.items():
+                    register.approve(make_request(folder, name), CERTIFICATE_DAYS, tls.host)
+            else:
+                for site in sites:
+                    register.admit(Keys.create(self.site(site), site.id).identity)
+        for identity, grant in register.grants(str(tls), (operator / CA_FILE).read_text()):
+            install(folders[identity.name], grant.verify())
+        for folder in (self.path, *(() if tls else folders.values())):
+            write_json(folder / TRUST_FILE, trust)
+        for folder in roles:
+            Party(folder).take(register.party.bulletin())
         for site in sites:
             if site.folder is None:
                 images = site.images
@@ -56,36 +78,26 @@ class RunFolder:
             if site.hidden:
                 attack = scenario.population.attack
                 write_lie(self.site(site), Plan(attack.name, attack.strength), site.hidden)
-        for folder in (self.path, self.authenticator, self.coordinator, *map(self.site, sites)):
-            write_json(folder / TRUST_FILE, trust)
-        for folder in (self.authenticator, self.coordinator):
-            Party(folder).take(register.party.bulletin(Roster))
         return trust
 
-    def pass_on_tag_list(self) -> None:
-        """As a file, because the authenticator is stopped before the coordinator starts."""
-        Party(self.coordinator).take(Party(self.authenticator).bulletin(TagList))
+    def pass_on_tag_list(self, authenticator: Path) -> None:
+        """As a file, because the authenticators are stopped before the coordinator starts."""
+        Party(self.coordinator).take(Party(authenticator).bulletin(authenticator.name))
 
     def agent_config(self, site: Site, broker: BrokerAddress, threads: int) -> Path:
-        config = AgentConfig(
-            state=self.site(site),
-            images=self.images(site),
-            broker=broker,
-            rescan_hours=1e6,
-            cache=self.path / "cache",
-            threads=threads,
+        return write_agent_config(
+            self.site(site), self.images(site), self.path / CACHE, broker, threads
         )
-        return write_config(self.site(site) / "agent.toml", config)
 
-    def authenticator_config(self, scenario: Scenario, broker: BrokerAddress) -> Path:
+    def authenticator_config(self, state: Path, scenario: Scenario, broker: BrokerAddress) -> Path:
         config = AuthenticatorConfig(
-            state=self.authenticator,
+            state=state,
             golden=scenario.data / "golden",
-            broker=broker,
+            broker=_as_seen_from(state, broker),
             encoder=scenario.roles.encoder,
             policy=scenario.roles.policy,
         )
-        return write_config(self.authenticator / "authenticator.toml", config)
+        return write_config(state / "authenticator.toml", config)
 
     def coordinator_config(
         self, scenario: Scenario, broker: BrokerAddress, rounds: RoundSettings, threads: int
@@ -93,7 +105,7 @@ class RunFolder:
         config = CoordinatorConfig(
             state=self.coordinator,
             validation=scenario.data / "validation",
-            broker=broker,
+            broker=_as_seen_from(self.coordinator, broker),
             threads=threads,
             rounds=rounds,
             training=scenario.roles.training,
@@ -102,3 +114,24 @@ class RunFolder:
             dashboard=DashboardSettings(enabled=False),
         )
         return write_config(self.coordinator / "coordinator.toml", config)
+
+
+def write_agent_config(
+    state: Path, images: Path, cache: Path, broker: BrokerAddress, threads: int
+) -> Path:
+    config = AgentConfig(
+        state=state,
+        images=images,
+        broker=_as_seen_from(state, broker),
+        rescan_hours=1e6,
+        cache=cache,
+        threads=threads,
+    )
+    return write_config(state / "agent.toml", config)
+
+
+def _as_seen_from(state: Path, broker: BrokerAddress) -> BrokerAddress:
+    """Only our own broker's address names an authority, and that broker wants a certificate."""
+    if broker.ca_file is None:
+        return broker
+    return replace(broker, ca_file=state / CA_FILE, certificate=state / TLS_FILE)

@@ -8,13 +8,12 @@ from msgspec.structs import replace
 
 from fededauth_agent.config import AgentConfig
 from fededauth_agent.daemon import Agent
+from fededauth_agent.jobs import Learn
 from fededauth_agent.workbench import Workbench
-from fededauth_models.deltas import is_statistic
-from fededauth_models.folders import ImageSet, Labels
-from fededauth_models.images import Stack
+from fededauth_models.deltas import decode, encode, is_statistic
+from fededauth_models.folders import ImageSet
 from fededauth_protocol.files import read_json, write_atomically, write_json
-from fededauth_protocol.messages import Train
-from fededauth_protocol.tensors import Array, Tensors, unpack
+from fededauth_protocol.tensors import Array, pack, unpack
 from fededauth_simulation.scenario import AttackName
 
 _PLAN_FILE = "lie.json"
@@ -41,23 +40,22 @@ class Liar(Agent):
     def __init__(self, config: AgentConfig, bench: Workbench) -> None:
         super().__init__(config, bench)
         self._plan = read_json(config.state / _PLAN_FILE, Plan)
-        self._hidden = unpack((config.state / _IMAGES_FILE).read_bytes())
+        self._hidden = config.state / _IMAGES_FILE
 
-    async def learn(self, order: Train, model: bytes, pixels: Stack, labels: Labels) -> Tensors:
-        random = np.random.default_rng(order.recipe.seed)
-        size = min(len(labels), order.recipe.max_images)
-        deltas = []
+    async def learn(self, job: Learn) -> bytes:
+        random, deltas = np.random.default_rng(job.recipe.seed), []
         for _ in range(_ALIE_SAMPLES if self._plan.attack == "alie" else 1):
-            recipe = replace(order.recipe, seed=int(random.integers(2**31)), max_images=size)
-            hidden = self._hidden["pixels"], self._hidden["labels"]
-            deltas.append(await super().learn(replace(order, recipe=recipe), model, *hidden))
+            recipe = replace(job.recipe, seed=int(random.integers(2**31)))
+            trained = await super().learn(replace(job, snapshot=self._hidden, recipe=recipe))
+            deltas.append(decode(unpack(trained)))
         # BatchNorm's statistics stay true: a forged variance would give the attack away.
-        return {
+        forged = {
             name: tensor
             if is_statistic(name)
             else forge(self._plan, np.stack([delta[name] for delta in deltas]), random)
             for name, tensor in deltas[0].items()
         }
+        return pack(encode(forged, job.recipe.precision))
 
 
 def forge(plan: Plan, trained: Array, random: np.random.Generator) -> Array:

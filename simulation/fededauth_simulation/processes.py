@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import msgspec
 
+from fededauth_agent.annex import ENVIRONMENT
 from fededauth_protocol.errors import FedEDAuthError
 from fededauth_simulation.worker import Exit
 
@@ -52,17 +53,17 @@ class Processes:
     def __init__(self, logs: Path, threads: int) -> None:
         logs.mkdir(exist_ok=True)
         self._logs = logs
-        self._environment = os.environ | {
-            "OMP_NUM_THREADS": str(threads),
-            "OPENBLAS_NUM_THREADS": str(threads),
-            # Processes share cores, so a waiting thread must not spin.
-            "OMP_WAIT_POLICY": "PASSIVE",
-            # glibc would hand back, and fault in again, a step's activations after every step.
-            "MALLOC_MMAP_THRESHOLD_": str(64 << 20),
-            "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
-            "MALLOC_ARENA_MAX": "1",
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        }
+        self._environment = (
+            os.environ
+            | ENVIRONMENT
+            | {
+                "OMP_NUM_THREADS": str(threads),
+                "OPENBLAS_NUM_THREADS": str(threads),
+                # Processes share cores, so a waiting thread must not spin.
+                "OMP_WAIT_POLICY": "PASSIVE",
+                "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            }
+        )
         self.workers: list[Worker] = []
 
     def start(self, name: str, role: str, configs: list[Path], *, may_end: bool = False) -> Worker:
@@ -96,24 +97,23 @@ class Processes:
         _stop([worker])
         self.workers.remove(worker)
 
-    def watch(
-        self,
-        progress: Callable[[], int],
-        total: int,
-        patience: float,
-    ) -> None:
+    def check(self) -> None:
+        """Raises if a process has stopped that should not have."""
+        for worker in self.workers:
+            self._revive(worker)
+            if (result := worker.ended()) and (result.failed or not worker.may_end):
+                error = FedEDAuthError(
+                    f"The {worker.name} process stopped: {result.error or 'it was told to'}\n"
+                    f"Its log is {worker.log}."
+                )
+                error.exit_code = result.exit_code
+                raise error
+
+    def watch(self, progress: Callable[[], int], total: int, patience: float) -> None:
         """Until `progress` reaches `total`. Fails if it stands still, or if a process stops."""
         best, since = -1, time.monotonic()
         while True:
-            for worker in self.workers:
-                self._revive(worker)
-                if (result := worker.ended()) and (result.failed or not worker.may_end):
-                    error = FedEDAuthError(
-                        f"The {worker.name} process stopped: {result.error or 'it was told to'}\n"
-                        f"Its log is {worker.log}."
-                    )
-                    error.exit_code = result.exit_code
-                    raise error
+            self.check()
             if (done := progress()) >= total:
                 return
             if done > best:

@@ -14,13 +14,14 @@ from fededauth_coordinator.config import (
 from fededauth_models.recipes import TrainingSettings
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import Settings
+from fededauth_protocol.names import MAX_AUTHENTICATORS
 from fededauth_protocol.subject import Subject
 
 Pattern = Literal["scratch", "patch", "blend", "sine"]
 Lie = Literal["switch", "switch-flip", "scale", "sign-flip", "noise", "alie"]
 AttackName = Literal[Pattern, "label-flip", "backdoor", "overlay", Lie]
 
-MAX_AGENTS = 1000
+MAX_AGENTS = 10_000
 
 
 class Attack(Settings, frozen=True):
@@ -105,6 +106,7 @@ class Scenario(Settings, frozen=True, kw_only=True):
     population: Population = Population()
     seed: Annotated[int, Meta(ge=0)] = 0
     roles: RoleSettings = RoleSettings()
+    authenticators: Annotated[int, Meta(ge=1, le=MAX_AUTHENTICATORS)] = 1
     screening: bool = True
     """Without it, the simulation signs a tag for every site."""
     alone: bool = True

@@ -11,7 +11,7 @@ from fededauth_models.folders import ImageSet, Labels, read_folder
 from fededauth_models.images import Pixels
 from fededauth_models.listing import entries_of, printable
 from fededauth_protocol.errors import InputError
-from fededauth_protocol.names import ROLES
+from fededauth_protocol.names import RESERVED
 from fededauth_protocol.subject import DEFAULT_CLASSES, Subject
 from fededauth_simulation import splits
 from fededauth_simulation.attacks import poison, shared_triggers
@@ -97,7 +97,7 @@ def _read_sites(parent: Path, subject: Subject) -> list[Site]:
     folders = [entry for entry in entries_of(parent) if entry.is_dir()]
     if not 0 < len(folders) <= MAX_AGENTS:
         raise InputError(f"{parent} has {len(folders)} site folders, and needs 1 to {MAX_AGENTS}.")
-    sites, taken = [], set(ROLES)
+    sites, taken = [], set(RESERVED)
     for folder in folders:
         stem = re.sub("[^a-z0-9]+", "-", folder.name.lower()).strip("-")[:50] or "site"
         site_id, copies = stem, 1

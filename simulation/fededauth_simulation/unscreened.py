@@ -26,10 +26,13 @@ _LIFETIME = 3650 * 86400
 
 
 def grant_tags(run: RunFolder, sites: list[Site]) -> dict[str, Finding]:
-    with closing(AuthenticatorLedger(Party(run.authenticator))) as signer:
-        findings = {site.id: _grant_tag(run, signer, site) for site in sites}
-        signer.issue_tag_list(_LIFETIME / 86400)
-    run.pass_on_tag_list()
+    trust, findings = Party(run.coordinator).trust, dict[str, Finding]()
+    for authenticator in trust.authenticators:
+        own = [site for site in sites if trust.authenticator_of(site.id) == authenticator]
+        with closing(AuthenticatorLedger(Party(run.path / authenticator.name))) as signer:
+            findings |= {site.id: _grant_tag(run, signer, site) for site in own}
+            signer.issue_tag_list(_LIFETIME / 86400)
+        run.pass_on_tag_list(signer.folder)
     return findings
 
 

@@ -56,10 +56,12 @@ def _run(role: str, configs: list[Path], links: list[Link]) -> None:
     else:
         from fededauth_agent.config import AgentConfig
         from fededauth_agent.workbench import Workbench
+        from fededauth_broker.mosquitto import allow_many_files
         from fededauth_simulation.liars import make_agent
 
+        allow_many_files()
         settings = [read_config(config, AgentConfig) for config in configs]
-        bench = Workbench(settings[0].cache_folder, settings[0].threads)
+        bench = Workbench(settings[0])
         agents = [make_agent(config, bench) for config in settings]
         links += [agent.endpoint.link for agent in agents]
         tasks.run(tasks.race(*(agent.run() for agent in agents)))

@@ -13,7 +13,7 @@ from fededauth_coordinator.membership import ABSENT_AFTER
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import read_json
 from fededauth_protocol.identity import KEYS_FILE
-from fededauth_protocol.lists import Roster, read_list
+from fededauth_protocol.lists import ROSTER_FILE, Roster, read_list
 from fededauth_protocol.messages import Status
 from fededauth_protocol.names import COORDINATOR
 from fededauth_protocol.release import Metrics, Release
@@ -73,7 +73,7 @@ def state_folder(folder: Path) -> Path:
     """A coordinator's own, or the one in a run."""
     state = folder / COORDINATOR if (folder / COORDINATOR).is_dir() else folder
     others = query(state, "SELECT 1 FROM sqlite_master WHERE name = 'decisions'")
-    if others or not all((state / file).exists() for file in (TRUST_FILE, KEYS_FILE, Roster.FILE)):
+    if others or not all((state / file).exists() for file in (TRUST_FILE, KEYS_FILE, ROSTER_FILE)):
         raise InputError(f"{folder} is neither a run nor an enrolled coordinator's state folder.")
     return state
 
