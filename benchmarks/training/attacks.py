@@ -11,6 +11,7 @@ from fededauth_simulation.attacks import shared_triggers, stamp
 from fededauth_simulation.scenario import Attack
 
 SHORT = [*BARE, "--seed", "1", "--config", str(HERE / "short.toml")]
+SMALL = [*BARE, "--seed", "1", "--config", str(HERE / "small.toml")]
 
 
 def draw_word(path: Path) -> Path:
@@ -42,13 +43,17 @@ def main() -> None:
     }
     runs = {"none": [], "none-undefended": ["--no-defences"]}
     runs |= {name: ["--attack", "switch", *options] for name, (_, options) in switches.items()}
-    for name in ("switch-flip", "scale", "sign-flip", "noise", "alie"):
-        runs[name] = ["--attack", name]
-    results = cells.run({name: [*SHORT, *options] for name, options in runs.items()}, timed=False)
+    runs["switch-flip"] = ["--attack", "switch-flip"]
+    runs = {name: [*SHORT, *options] for name, options in runs.items()}
+    forgeries = {
+        name: [*SMALL, "--attack", name] for name in ("scale", "sign-flip", "noise", "alie")
+    }
+    results = cells.run(runs | {"none-64": SMALL} | forgeries, timed=False)
 
     rows: list[list[object]] = []
     for name, run in results.items():
-        if run.test is None or "none" not in results:
+        base = "none" if name in runs else "none-64"
+        if run.test is None or base not in results:
             rows.append([name, *run.notes[-1:]])
             continue
         passing = ""
@@ -65,7 +70,7 @@ def main() -> None:
             sent = left_out + sum(site.rounds_contributed for site in sites)
             barred, taken = (sum(getattr(s, k) for s in sites) for k in ("suspended", "retracted"))
             conduct.append(f"{left_out} of {sent}; {barred}; {taken}")
-        accuracy = f"{run.test.accuracy:.1%} ({paired(cells.right(name), cells.right('none'))})"
+        accuracy = f"{run.test.accuracy:.1%} ({paired(cells.right(name), cells.right(base))})"
         loss, seconds = f"{run.test.log_loss:.3f}", f"{run.cost.coordinator_cpu_s:.0f}"
         rows.append([name, accuracy, loss, passing, *conduct, seconds])
     header = ["Cell", "Accuracy", "Log-loss", "Triggered counterfeits that pass"]
