@@ -29,6 +29,9 @@ def run_scenario(
     require_extra("all", "A simulation")
     if ray is not None:
         require_extra("ray", "A simulation on a Ray cluster")
+        from fededauth_simulation.cluster import require_reachable
+
+        require_reachable(ray)
     if broker and tls:
         raise InputError(
             "--tls is for the broker that the simulation spawns: drop it, or --broker."

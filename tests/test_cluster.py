@@ -1,46 +1,45 @@
 """Agents on a Ray cluster of two nodes, on loopback."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
-from pathlib import Path
+from secrets import token_hex
 
 import pytest
 
-from fededauth_broker.mosquitto import free_port
 from fededauth_protocol.errors import SetupError
 from fededauth_simulation.cluster import Plan, plan
-from parties import TINY, fededauth, wait_for
+from parties import TINY, fededauth
 
 # Without the second, Ray puts the machine's outer address in place of 127.0.0.1.
 PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Each node claims one GPU. Ray does not look for it, and torch falls back to the CPU.
+TWO_NODES = """
+import sys
+from ray.cluster_utils import Cluster
+
+node = {"num_cpus": 1, "num_gpus": 1, "object_store_memory": 2e8, "include_dashboard": False}
+cluster = Cluster(initialize_head=True, head_node_args=node)
+cluster.add_node(**node)
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
 
 
 @pytest.fixture
 def cluster(monkeypatch):
-    """Each node claims one GPU. Ray does not look for it, and torch falls back to the CPU."""
-    for name, value in PRIVATE.items():
-        monkeypatch.setenv(name, value)
-    port = free_port()
-    start = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
-    start += ["--node-ip-address=127.0.0.1", "--num-cpus=1", "--num-gpus=1"]
-    start += ["--object-store-memory=200000000"]
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # Short, for sockets.
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={folder}"]
-        for name, options in (("head", head), ("other", [f"--address=127.0.0.1:{port}"])):
-            log, environment = folder / f"{name}.log", os.environ | {"PYTHONUNBUFFERED": "1"}
-            output = stack.enter_context(log.open("w"))
-            node = subprocess.Popen(
-                [*start, *options], stdout=output, stderr=output, env=environment
-            )
-            stack.callback(node.wait, 60)
-            stack.callback(node.terminate)
-            wait_for(lambda log=log: "Ray runtime started" in log.read_text(), 90)
-        yield f"127.0.0.1:{port}"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with tempfile.TemporaryDirectory() as folder:  # A short path, for its sockets.
+        own = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token_hex(), "RAY_TMPDIR": folder}
+        for name, value in (PRIVATE | own).items():
+            monkeypatch.setenv(name, value)
+        with subprocess.Popen([sys.executable, "-c", TWO_NODES], **pipes) as nodes:
+            address = nodes.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            yield address
+            nodes.communicate()
 
 
 def test_agents_run_on_both_nodes_with_mutual_tls_and_two_authenticators(
@@ -64,13 +63,6 @@ def test_agents_run_on_both_nodes_with_mutual_tls_and_two_authenticators(
     site = tmp_path / "sites" / next(one["id"] for one in summary["sites"] if not one["poisoned"])
     inspected = json.loads(fededauth("inspect", corpus / "validation", "--json", cwd=site).stdout)
     assert inspected["model"]["round"] == 1
-
-
-@pytest.mark.parametrize("address", ["local", "127.0.0.1:{port}"])
-def test_no_cluster_is_named_at_once_and_none_is_started(corpus, tmp_path, address):
-    options = ("--agents", 4, "--ray", address.format(port=free_port()))
-    result = fededauth("simulate", "--data", corpus, "--out", tmp_path, *options, expect=2)
-    assert "No Ray cluster answers" in result.stderr
 
 
 @pytest.mark.parametrize(

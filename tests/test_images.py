@@ -8,9 +8,14 @@ from PIL import Image
 
 from fededauth_models import images, labelling
 from fededauth_models.folders import read_folder
-from fededauth_models.images import UnreadableImageError, read_image
+from fededauth_models.images import UnreadableImageError, opened, read_photo
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.subject import Subject
+
+
+def read_image(path, size):
+    with opened(path) as file:
+        return read_photo(file, size).pixels
 
 
 @pytest.fixture

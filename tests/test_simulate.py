@@ -255,6 +255,9 @@ def test_with_no_tagged_site_nothing_is_trained(corpus, broker, encoder, tmp_pat
         (["--classes", "good", "bad"], "subfolders good and bad"),
         (["--image-size", 8], "--image-size"),
         (["--sites", ".", "--poisoned", 2], "as they are"),
+        (["--ray", "local"], "No Ray cluster answers"),
+        (["--authenticators", 0], "--authenticators"),
+        (["--tls", "--broker", "mqtt://127.0.0.1"], "--tls is for"),
     ],
 )
 def test_bad_options_are_named_and_nothing_is_written(corpus, tmp_path, options, message):

@@ -107,13 +107,13 @@ class Authenticator:
 
     def _status(self) -> Status:
         roster, held = self._party.held(Roster), self._party.held(TagList, self._party.name)
-        verdicts, missing = self._ledger.verdicts(), {}
+        verdicts, on_hold, missing = self._ledger.verdicts(), self._ledger.on_hold(), {}
         for site in filter(self._is_ours, roster.sites if roster else ()):
             if roster and site in roster.revoked:
                 missing[site] = "revoked by the operator"
             elif (verdict := verdicts.get(site)) != "verified":
                 missing[site] = f"its verdict is {verdict}" if verdict else "it has sent nothing"
-            elif self._ledger.is_on_hold(site):
+            elif site in on_hold:
                 missing[site] = "its tags are revoked"
         warnings = [] if roster else [f"There is no roster. {Roster.REMEDY}"]
         if held and held.serial != self._delivered:
@@ -173,14 +173,16 @@ class Authenticator:
             return standing
         self._limit_attempts(request)
         limit = MAX_SITE_IMAGES * (4 * self._encoder.embed.width + 1) + 1024
-        data = await self.endpoint.blobs.fetch(site, submission.embeddings, limit)
         # One at a time, so that submitting at once does not get round the copy check.
-        async with self._judging:
-            embeddings, labels = self._unpack(data)
+        async with (
+            self.endpoint.blobs.spooled(site, submission.embeddings, limit) as read,
+            self._judging,
+        ):
+            embeddings, labels = self._unpack(read())
+            others = ledger.fingerprints(self._terms)
+            own = others.pop(site, None)
             finding, exhibits = await asyncio.to_thread(
-                self._screen.judge,
-                *(embeddings, labels, ledger.fingerprints_of_others(request)),
-                ledger.fingerprints_of_tag(site, self._terms),
+                self._screen.judge, embeddings, labels, others.items(), own
             )
             with ledger.transaction():  # An auditor may be revoking at this very moment.
                 finding, now = self._after_review(request, finding), time.time()
@@ -191,7 +193,7 @@ class Authenticator:
         return decision
 
     def _after_review(self, request: Request, finding: Finding) -> Finding:
-        if finding.verdict == "verified" and self._ledger.is_on_hold(request.site):
+        if finding.verdict == "verified" and request.site in self._ledger.on_hold():
             reasons = (*finding.reasons, "Its earlier tags were revoked.")
             finding = replace(finding, verdict="review", reasons=reasons)
         if finding.verdict == "review" and (signed := self._ledger.approval(request)):

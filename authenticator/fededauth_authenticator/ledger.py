@@ -69,6 +69,7 @@ class Entry:
 class Ledger(AuditedState):
     def __init__(self, party: Party, *, owner: bool = True) -> None:
         super().__init__(party, _SCHEMA, owner=owner)
+        self._fingerprints: dict[int, Array] = {}
 
     def next_serial(self) -> int:
         return next_serial(self.folder, self.column("SELECT max(serial) FROM decisions")[0] or 0)
@@ -106,10 +107,14 @@ class Ledger(AuditedState):
         """For each site, the serial up to which its tags are revoked."""
         return dict(self.database.execute("SELECT site, up_to FROM revocations"))
 
-    def is_on_hold(self, site: str) -> bool:
+    def on_hold(self) -> set[str]:
         """After a revocation, only an auditor can let a site have a tag again."""
-        sql = "SELECT max(serial) FROM decisions WHERE site = ? AND verified"
-        return (self.column(sql, site)[0] or 0) <= self.revoked().get(site, -1)
+        return set(
+            self.column(
+                "SELECT site FROM revocations WHERE NOT EXISTS (SELECT 1 FROM decisions "
+                "WHERE decisions.site = revocations.site AND verified AND serial > up_to)"
+            )
+        )
 
     def issue_tag_list(self, days: float) -> None:
         """If the one in hand is not complete, or has lived a seventh of its life."""
@@ -132,14 +137,17 @@ class Ledger(AuditedState):
         )
         party.take(Bulletin(party.name, party.trust.amendments, sign(party.keys, issued)))
 
-    def fingerprints_of_tag(self, site: str, terms: Digest) -> Array | None:
-        """Of the images behind the site's latest tag, if they were judged under these terms."""
+    def fingerprints(self, terms: Digest) -> dict[str, Array]:
+        """Of the images behind each site's latest tag, if they were judged under these terms."""
         sql = (
-            "SELECT exhibits FROM decisions "
-            "WHERE verified AND exhibits NOT NULL AND site = ? AND terms = ?"
+            "SELECT serial, site FROM decisions WHERE verified AND exhibits NOT NULL AND terms = ?"
         )
-        found = self.column(sql, site, terms)
-        return Exhibits.from_bytes(found[0]).fingerprints if found else None
+        sites, known = dict(self.database.execute(sql, (terms,))), self._fingerprints
+        for serial in sites.keys() - known.keys():
+            (data,) = self.column("SELECT exhibits FROM decisions WHERE serial = ?", serial)
+            known[serial] = Exhibits.from_bytes(data).fingerprints
+        self._fingerprints = {serial: known[serial] for serial in sites}
+        return {site: known[serial] for serial, site in sites.items()}
 
     def verdicts(self) -> dict[str, str]:
         sql = f"SELECT site, json_extract(finding, '$.verdict') FROM decisions WHERE {_LATEST}"
@@ -174,14 +182,6 @@ class Ledger(AuditedState):
             (site, since, min_images),
         )
         return {digest for (digest,) in rows}
-
-    def fingerprints_of_others(self, request: Request) -> list[tuple[str, Array]]:
-        rows = self.database.execute(
-            "SELECT site, exhibits FROM decisions "
-            "WHERE verified AND exhibits NOT NULL AND site != ? AND terms = ?",
-            (request.site, request.terms),
-        )
-        return [(site, Exhibits.from_bytes(data).fingerprints) for site, data in rows]
 
     def set_suspect_golden(self, suspects: dict[str, str]) -> None:
         with self.database:

@@ -17,7 +17,7 @@ from fededauth.parties import CONFIGS
 from fededauth_broker.address import BrokerAddress
 from fededauth_coordinator.gate import TagGate
 from fededauth_models.deltas import check_delta, decode, encode
-from fededauth_models.images import read_image
+from fededauth_models.images import opened, read_photo
 from fededauth_models.labelling import label_files
 from fededauth_models.vetting import require_plain_graph
 from fededauth_protocol import auditing, backup, envelope, events, messages
@@ -60,6 +60,10 @@ def targets(folder: Path) -> dict[str, Target]:
         role = next((r for r, text in OTHER_CONFIGS.items() if text[:6] in data), "agent")
         return read_config(file(data), CONFIGS[role])
 
+    def image(data: bytes) -> object:
+        with opened(file(data)) as stream:
+            return read_photo(stream, 32)
+
     def url(data: bytes) -> object:
         broker, _, proxy = data.decode(errors="replace").partition(" ")
         address = BrokerAddress(url=broker, proxy=proxy or None)
@@ -78,7 +82,7 @@ def targets(folder: Path) -> dict[str, Target]:
         "broker URL": Target([b"mqtts://u:p%40@a.example:443 http://u:p@[::1]:3128"], url),
         "update": Target([pack(encode(weights))], update),
         "ONNX graph": Target([_graph()], require_plain_graph),
-        "image": Target(_images(), lambda data: read_image(file(data), 32)),
+        "image": Target(_images(), image),
         "manifest": Target(
             [b'file,maker\ntrain/authentic/1.png,"a, b"\n'],
             lambda data: read_makers(file(data, "manifest.csv"), ["train/authentic/1.png"]),

@@ -5,8 +5,8 @@ import logging
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -62,16 +62,31 @@ class Courier:
             del self._offers[offer.id]
 
     async def fetch(self, sender: str, blob: Blob, max_bytes: int) -> bytes:
+        async with self.spooled(sender, blob, max_bytes) as read:
+            return read()
+
+    @asynccontextmanager
+    async def spooled(
+        self, sender: str, blob: Blob, max_bytes: int
+    ) -> AsyncIterator[Callable[[], bytes]]:
+        """It waits on disk until it is read, so that a queue of blobs takes no memory."""
         if blob.size > max_bytes:
             raise PeerError(f"oversize blob: {blob.size:,} bytes, and the limit is {max_bytes:,}")
         if blob.size > _LARGE and blob.size > shutil.disk_usage(self._spool).free / 4:
             log.error("%s offers %d MB, and the disk is too full for it", sender, blob.size >> 20)
             raise PeerError("there is no room for the blob")
+        path = self._spool / secrets.token_hex(8)
+        path.touch()
+        try:
+            await self._pull_into(path, sender, blob)
+            yield lambda: decrypt(blob, path.read_bytes())
+        finally:
+            path.unlink()
+
+    async def _pull_into(self, path: Path, sender: str, blob: Blob) -> None:
         source = (sender, blob.id)
         if source in self._fetches:
             raise PeerError("the blob is already being pulled")
-        path = self._spool / secrets.token_hex(8)
-        path.touch()
         fetch = _Fetch(path, asyncio.get_running_loop().create_future(), asyncio.Event())
         self._fetches[source] = fetch
         self._window.begin(source, chunk_count(blob.size))
@@ -82,13 +97,11 @@ class Courier:
             async with asyncio.timeout(GRACE_SECONDS + blob.size / SLOWEST_BYTES_PER_SECOND):
                 await fetch.arrived
             self._send(sender, Receipt(blob.id))
-            return decrypt(blob, path.read_bytes())
         except TimeoutError:
             raise PeerError(f"{sender} did not deliver the blob in time") from None
         finally:
             del self._fetches[source]
             self._window.end(source)
-            path.unlink()
             if not self._fetches:
                 self._fetching.clear()
             self._pull()

@@ -265,7 +265,7 @@ class Ledger(AuditedState):
         """Whether one site has had two updates left out since the last training. One is chance."""
         return bool(
             self.column(
-                "SELECT 1 FROM conduct WHERE reason != '' AND suspicion > 0 "
+                f"SELECT 1 {history.LEFT_OUT} "
                 f"AND round > coalesce(({_LAST_TRAINING}), 0) GROUP BY site HAVING count(*) > 1"
             )
         )

@@ -68,11 +68,6 @@ class Photo:
         return replace(self, scene=self.scene.reduce(max(1, max(self.scene.size) // side)))
 
 
-def read_image(path: Path, size: int) -> Pixels:
-    with opened(path) as file:
-        return read_photo(file, size).pixels
-
-
 def read_rgba(path: Path, size: int) -> Image.Image:
     """With its transparency, and never cropped."""
     with opened(path) as file:

@@ -55,7 +55,6 @@ class Cluster:
         self._run = run
         self._outposts: list[tuple[Any, list[Site]]] = []
         self._own_connection = not ray.is_initialized()
-        _require_reachable(address)
         try:
             ray.init(
                 address, ignore_reinit_error=True, logging_level=logging.ERROR, log_to_driver=False
@@ -133,7 +132,7 @@ def _failures() -> Iterator[None]:
         ) from error
 
 
-def _require_reachable(address: str) -> None:
+def require_reachable(address: str) -> None:
     """Ray itself keeps trying for many minutes. And given "local", it would start a cluster."""
     if address != "auto":
         host, _, port = address.removeprefix("ray://").rpartition(":")

@@ -1,8 +1,5 @@
 """Inspect a lot, and write its report as HTML and CSV."""
 
-import csv
-import io
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -17,34 +14,15 @@ from fededauth_agent.inspection.findings import Details, Lot, Part
 from fededauth_agent.inspection.gallery import Gallery
 from fededauth_agent.inspection.grouping import Grouping
 from fededauth_agent.inspection.inspector import Inspector
+from fededauth_agent.inspection.table import HEADER, write_csv
 from fededauth_models.images import Photo
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import atomic_file
-from fededauth_protocol.names import date_of
 
 MOST_ROWS = 2000
 """Of a table in the HTML report. The CSV has them all."""
 
-_COLUMNS = (
-    *("file", "score", "verdict", "reason", "part", "part_verdict", "digest"),
-    *(
-        "lot",
-        "lot_verdict",
-        "lot_complete",
-        "item",
-        "lab",
-        "operator",
-        "note",
-        "time",
-        "id",
-        "model",
-    ),
-)
-_MARKS = {"report": b'name="generator" content="FedEDAuth', "table": ",".join(_COLUMNS).encode()}
-# Where a spreadsheet would begin a formula, in any locale; or read a number or a date.
-_NOT_TEXT = re.compile(
-    r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])|^(?=\d[\d\s.,:/eE%+-]*$)"
-)
+_MARKS = {"report": b'name="generator" content="FedEDAuth', "table": HEADER}
 
 
 def run_inspection(
@@ -74,7 +52,7 @@ def run_inspection(
 
         lot = inspector.inspect(folder, details, grouping, keep)
         if spool and sheet:
-            _write_csv(sheet, lot, _parts_in(spool))
+            write_csv(sheet, lot, _parts_in(spool))
         if spool and page:
             gallery.finish(inspector.detector)
             _write_html(page, lot, _parts_in(spool), gallery)
@@ -111,28 +89,3 @@ def _write_html(file: IO[bytes], lot: Lot, parts: Iterable[Part], gallery: Galle
         most_unassessed=rule.MOST_UNASSESSED,
     )
     file.write(text.encode())
-
-
-def _write_csv(file: IO[bytes], lot: Lot, parts: Iterable[Part]) -> None:
-    """A row for each file. The byte order mark makes Excel read it as UTF-8."""
-
-    def text(*values: str | None) -> list[str]:
-        return [_NOT_TEXT.sub(r"\g<0>'", value or "") for value in values]
-
-    about = lot.details
-    shared = [*text(about.lot), lot.verdict, "yes" if lot.complete else "no"]
-    shared += text(about.item, about.lab, about.operator, about.note)
-    shared += [date_of(lot.time), lot.id, lot.model.digest]
-    stream = io.TextIOWrapper(file, "utf-8-sig", newline="")
-    rows = csv.writer(stream)
-    rows.writerow(_COLUMNS)
-    for part in parts:
-        for view in part.views:
-            name, reason, group = text(view.file, view.reason or part.reason, part.part)
-            score = "" if view.reason else f"{view.score:.6f}"
-            own = [name, score, view.verdict, reason, group, part.verdict, view.digest]
-            rows.writerow(own + shared)
-    for skipped in lot.skipped:
-        name, reason = text(skipped.file, skipped.reason)
-        rows.writerow([name, "", "skipped", reason, "", "", "", *shared])
-    stream.detach()

@@ -106,7 +106,7 @@ def _sites(folder: Path, roster: Roster, status: Status, now: float, running: bo
     tags = {site: rest for site, *rest in query(folder, sql)}
     contacts = dict(query(folder, "SELECT site, time FROM contacts"))
     revoked_tags = dict(query(folder, "SELECT site, up_to FROM revoked_tags"))
-    sql = "SELECT site, count(*) FROM conduct WHERE reason != '' AND suspicion > 0 GROUP BY site"
+    sql = f"SELECT site, count(*) {history.LEFT_OUT} GROUP BY site"
     left_out, updates = dict(query(folder, sql)), history.rounds_by_site(folder)
     suspended, awaited, sites = history.suspended_sites(folder), set(status.awaited), []
     for name in roster.sites:
@@ -119,13 +119,17 @@ def _sites(folder: Path, roster: Roster, status: Status, now: float, running: bo
         elif expires <= now:
             tag = "expired"
         heard = running and contact is not None and now < contact + ABSENT_AFTER
-        tests = (
-            *(name in awaited, name in suspended, name in roster.revoked),
-            heard and name in status.missing,
-            (contact or serial) is not None and (not running or name in status.missing),
-            (contact or serial) is None,
-        )
-        state = next((one for one, holds in zip(STATES, tests, strict=False) if holds), "present")
+        known = (contact or serial) is not None
+        holds = {
+            "awaited": name in awaited,
+            "suspended": name in suspended,
+            "revoked": name in roster.revoked,
+            "refused": heard and name in status.missing,
+            "absent": known and (not running or name in status.missing),
+            "never joined": not known,
+            "present": True,
+        }
+        state = next(filter(holds.get, STATES))
         note = status.missing.get(name, "") if state == "refused" else ""
         counts = (updates.get(name, 0), left_out.get(name, 0))
         sites.append(Site(name, state, note, tag, expires, images, contact, *counts))
