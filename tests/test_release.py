@@ -78,6 +78,12 @@ def test_the_release_scores_as_torch_does_in_any_batch(released, pretrained, tra
     every_view = Detector(model, 64, replace(released.record.scoring, views=8, doubt=1e9))
     turned = np.rot90(pixels[:4], 1, (1, 2)).copy()
     np.testing.assert_allclose(every_view(turned).logits, every_view(pixels[:4]).logits, atol=1e-4)
+    staged = Detector(model, 64, replace(released.record.scoring, views=8, doubt=6))(pixels).logits
+    second = plain(np.rot90(pixels[:, ::-1], 1, (1, 2)).copy()).logits
+    two = np.where(abs(logits) < 6, (logits + second) / 2, logits)
+    settled = abs(two) >= 2
+    np.testing.assert_allclose(staged[settled], two[settled], atol=1e-4)
+    np.testing.assert_allclose(staged[~settled], every_view(pixels[~settled]).logits, atol=1e-4)
     np.testing.assert_allclose(plain.heat(turned[0]), np.rot90(plain.heat(pixels[0])), atol=1e-4)
 
 

@@ -13,6 +13,7 @@ import pytest
 
 from browser import shown_images
 from fededauth import api
+from fededauth.cli import app
 from fededauth_coordinator.history import rounds_done
 from fededauth_protocol.errors import InputError
 from fededauth_protocol.files import read_json
@@ -261,8 +262,9 @@ def test_with_no_tagged_site_nothing_is_trained(corpus, broker, encoder, tmp_pat
     ],
 )
 def test_bad_options_are_named_and_nothing_is_written(corpus, tmp_path, options, message):
-    result = fededauth("simulate", "--data", corpus, "--out", tmp_path / "run", *options, expect=2)
-    assert message in result.stderr
+    words = ["simulate", "--data", corpus, "--out", tmp_path / "run", *options]
+    with pytest.raises(InputError, match=re.escape(message)):
+        app([*map(str, words)])
     assert not (tmp_path / "run").exists()
 
 

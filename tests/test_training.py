@@ -9,7 +9,7 @@ from fededauth_models.classifier import Classifier, starting_weights
 from fededauth_models.deltas import check_delta, decode, encode
 from fededauth_models.muon import orthogonalise
 from fededauth_models.recipes import TrainingSettings
-from fededauth_models.training import augment, deal_batches
+from fededauth_models.training import Trainer, augment, deal_batches
 from fededauth_models.winograd import Winograd
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.messages import Recipe
@@ -101,6 +101,14 @@ def test_batchnorm_counters_keep_their_shape_and_type(trainer, pretrained, train
     timm.create_model("resnet18", num_classes=2).load_state_dict(state, strict=True)
     counter = unpack(pack({"counter": np.array(7, np.int64)}))["counter"]
     assert (counter.shape, counter.dtype, counter) == ((), np.int64, 7)
+
+
+def test_with_nothing_frozen_every_weight_is_trained(train):
+    frozen, model = starting_weights(TrainingSettings(input_size=32, freeze=False), 64)
+    recipe = Recipe(1e-3, 4, 2, 4, 0, jitter_share=1, label_smoothing=0.1)
+    delta = Trainer(frozen, model).train(model, train.pixels[:4], train.labels[:4], recipe)
+    assert [*frozen] == ["input_size"]
+    assert all(change.any() for change in delta.values())
 
 
 def test_weights_of_another_network_are_refused(pretrained):

@@ -90,10 +90,8 @@ class Authenticator:
 
         async def deliver() -> None:
             try:
-                if held := self._party.held(TagList, self._party.name):
-                    await publish(
-                        self.endpoint, COORDINATOR, self._party.bulletin(self._party.name)
-                    )
+                if held := self._party.held(TagList, name := self._party.name):
+                    await publish(self.endpoint, COORDINATOR, self._party.bulletin(name))
                     self._delivered = held.serial
             except PeerError as error:
                 log.warning("The coordinator did not take the tag list: %s", error)

@@ -65,10 +65,11 @@ class RunFolder:
             else:
                 for site in sites:
                     register.admit(Keys.create(self.site(site), site.id).identity)
-        for identity, grant in register.grants(str(tls), (operator / CA_FILE).read_text()):
-            install(folders[identity.name], grant.verify())
-        for folder in (self.path, *(() if tls else folders.values())):
+        for folder in (self.path, *folders.values()):
             write_json(folder / TRUST_FILE, trust)
+        if tls:
+            for identity, grant in register.grants(tls.url, (operator / CA_FILE).read_text()):
+                install(folders[identity.name], grant.verify())
         for folder in roles:
             Party(folder).take(register.party.bulletin())
         for site in sites:

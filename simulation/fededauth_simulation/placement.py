@@ -43,8 +43,6 @@ class Placement(Protocol):
 
 
 class ThisMachine:
-    """`processes` watches and stops the agents."""
-
     host = LOOPBACK
 
     def __init__(self, run: RunFolder, processes: Processes, threads: int) -> None:
@@ -61,10 +59,10 @@ class ThisMachine:
         return all(map(is_decided, self._states))
 
     def check(self) -> None:
-        pass
+        """`processes` sees to that."""
 
     def stop(self) -> list[Exit]:
-        return []
+        return []  # They end with `processes`.
 
 
 def shares(sites: list[Site], count: int) -> list[list[Site]]:
