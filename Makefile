@@ -13,7 +13,7 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --editable '.[all,dev]'
 	@# On every core, where pip uses one. Some packages ship files that do not compile.
-	$(BIN)/python -W ignore -m compileall -j 0 -qq .venv/lib fededauth */fededauth_* || true
+	$(BIN)/python -W ignore -m compileall -j 0 -qq -x '/(tests|rllib)/' .venv/lib fededauth */fededauth_* || true
 	touch $@
 
 programs:
@@ -25,9 +25,11 @@ demo: install
 	-sh scripts/install-program mosquitto
 	$(BIN)/fededauth demo
 
-# Two files at a time, with one thread each.
+# Two files at a time, with one thread each, and with glibc keeping its memory as in an agent.
 test: install programs
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
+	MALLOC_MMAP_THRESHOLD_=67108864 MALLOC_TRIM_THRESHOLD_=536870912 \
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Flower pins older libraries, so it has an environment of its own, which borrows torch from ours.
 .venv-flower/installed: .venv/installed

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
@@ -18,8 +21,10 @@ from fededauth_models.classifier import starting_weights
 from fededauth_models.folders import read_folder
 from fededauth_models.recipes import TrainingSettings
 from fededauth_models.training import Trainer
+from fededauth_protocol.files import write_atomically
 from fededauth_protocol.messages import Recipe
 from fededauth_protocol.subject import Subject
+from fededauth_protocol.tensors import pack, unpack
 from fededauth_simulation.demo import generate_corpus
 from parties import Federation
 from released import Released
@@ -93,14 +98,16 @@ def trainer(pretrained):
 
 
 @pytest.fixture(scope="session")
-def trained(trainer, pretrained, train):
-    """Weights that have learnt from the first 256 training images."""
-    weights = pretrained[1]
-    for rate, epochs in ((2e-3, 3), (3e-4, 1)):
-        recipe = Recipe(rate, 16, epochs, 256, 0)
-        delta = trainer.train(weights, train.pixels[:256], train.labels[:256], recipe)
-        weights = {name: tensor + delta[name] for name, tensor in weights.items()}
-    return weights
+def trained(trainer, pretrained, train, private_cache):
+    """Weights that have learnt from the first 256 training images. The workers share them."""
+    file, weights = Path(os.environ["FEDEDAUTH_CACHE"]) / "trained", pretrained[1]
+    if not file.exists():
+        for rate, epochs in ((2e-3, 3), (3e-4, 1)):
+            recipe = Recipe(rate, 16, epochs, 256, 0)
+            delta = trainer.train(weights, train.pixels[:256], train.labels[:256], recipe)
+            weights = {name: tensor + delta[name] for name, tensor in weights.items()}
+        write_atomically(file, pack(weights))
+    return unpack(file.read_bytes())
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ def test_a_fault_of_each_kind_changes_no_model(tmp_path, encoder):
     assert survived.keys() == set(faults.KINDS)
 
 
-@pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin")
+@pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin", "ignore:::PIL.Image")
 def test_parsers_raise_only_our_own_errors(tmp_path):
     for name, target in targets(tmp_path).items():
         assert fuzz(target, 400, seed=1).accepted < 400, f"{name} refuses nothing"
