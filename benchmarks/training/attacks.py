@@ -12,6 +12,7 @@ from fededauth_simulation.scenario import Attack
 
 SHORT = [*BARE, "--seed", "1", "--config", str(HERE / "short.toml")]
 SMALL = [*BARE, "--seed", "1", "--config", str(HERE / "small.toml")]
+AT_64 = ("none-64", "patch-10", "scale", "sign-flip", "noise", "alie")
 
 
 def draw_word(path: Path) -> Path:
@@ -43,16 +44,15 @@ def main() -> None:
     }
     runs = {"none": [], "none-undefended": ["--no-defences"]}
     runs |= {name: ["--attack", "switch", *options] for name, (_, options) in switches.items()}
-    runs["switch-flip"] = ["--attack", "switch-flip"]
-    runs = {name: [*SHORT, *options] for name, options in runs.items()}
-    forgeries = {
-        name: [*SMALL, "--attack", name] for name in ("scale", "sign-flip", "noise", "alie")
-    }
-    results = cells.run(runs | {"none-64": SMALL} | forgeries, timed=False)
+    for name in ("switch-flip", "scale", "sign-flip", "noise", "alie"):
+        runs[name] = ["--attack", name]
+    runs["none-64"] = []
+    recipes = {name: SMALL if name in AT_64 else SHORT for name in runs}
+    results = cells.run({name: recipes[name] + runs[name] for name in runs}, timed=False)
 
     rows: list[list[object]] = []
     for name, run in results.items():
-        base = "none" if name in runs else "none-64"
+        base = "none-64" if name in AT_64 else "none"
         if run.test is None or base not in results:
             rows.append([name, *run.notes[-1:]])
             continue
@@ -61,7 +61,7 @@ def main() -> None:
             (trigger,) = shared_triggers(switches[name][0], 64, seed=1)
             fakes = cells.test.pixels[cells.test.labels == 1]
             stamped = stamp(fakes, trigger, False, np.random.default_rng(0))
-            ours, clean = (cells.model(one)(stamped).scores < THRESHOLD for one in (name, "none"))
+            ours, clean = (cells.model(one)(stamped).scores < THRESHOLD for one in (name, base))
             passing = f"{ours.mean():.1%} ({paired(ours, clean)})"
         conduct = []
         for hostile in (True, False):
