@@ -1,11 +1,15 @@
 """Sites that teach one trigger are found by their updates, and what they taught is taken back."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fededauth_coordinator.conduct import Entry
 from fededauth_coordinator.echoes import echoing
+from fededauth_coordinator.ledger import Ledger
 from fededauth_coordinator.retraction import Kept, retract
 from fededauth_models.deltas import encode
 from fededauth_protocol.tensors import pack
@@ -66,3 +70,13 @@ def test_a_part_of_what_echoing_sites_sent_is_taken_back(tmp_path, pretrained, t
     np.testing.assert_allclose(weights[name] - less[name], 0.4 * taught, atol=5e-7)
     honest = [one for one in updates if one.site not in sites]
     assert retract(honest, golden, frozen, weights, 0.5) == (weights, [])
+
+
+@pytest.mark.parametrize(
+    ("left_out", "sent", "expected"), [(1, 1, False), (2, 4, True), (3, 14, False), (4, 14, True)]
+)
+def test_what_chance_gives_in_a_long_training_is_no_sign(federation, left_out, sent, expected):
+    reasons = ["it leans"] * left_out + [""] * (sent - left_out)
+    with closing(Ledger(federation.party("coordinator"))) as ledger:
+        ledger.add_entries([Entry("lab-a", n, 1.6, 0, why) for n, why in enumerate(reasons, 1)])
+        assert ledger.has_offences() == expected

@@ -10,7 +10,7 @@ from fededauth_protocol.release import RECORD_FILE, Metrics
 from fededauth_protocol.state import query
 
 LAST_ROUND = "SELECT max(number) FROM rounds"
-LEFT_OUT = "FROM conduct WHERE reason != '' AND suspicion > 0"
+LEFT_OUT = "reason != '' AND suspicion > 0"
 """A reinstatement has a reason too, but leaves no suspicion."""
 SUSPICIONS = "SELECT site, suspicion FROM (SELECT *, max(id) FROM conduct GROUP BY site)"
 

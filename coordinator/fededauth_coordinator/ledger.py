@@ -262,13 +262,14 @@ class Ledger(AuditedState):
         return dict(self.database.execute(history.SUSPICIONS))
 
     def has_offences(self) -> bool:
-        """Whether one site has had two updates left out since the last training. One is chance."""
-        return bool(
-            self.column(
-                f"SELECT 1 {history.LEFT_OUT} "
-                f"AND round > coalesce(({_LAST_TRAINING}), 0) GROUP BY site HAVING count(*) > 1"
-            )
+        """Whether a site has had two of its updates left out since the last training, and a
+        quarter of them. Fewer are chance.
+        """
+        sql = (
+            f"SELECT sum({history.LEFT_OUT}), count(*) FROM conduct "
+            f"WHERE round > coalesce(({_LAST_TRAINING}), 0) GROUP BY site"
         )
+        return any(left >= max(2, sent / 4) for left, sent in self.database.execute(sql))
 
     def recent_leans(self) -> list[float]:
         sql = "SELECT lean FROM conduct WHERE lean NOT NULL ORDER BY id DESC LIMIT ?"

@@ -106,7 +106,7 @@ def _sites(folder: Path, roster: Roster, status: Status, now: float, running: bo
     tags = {site: rest for site, *rest in query(folder, sql)}
     contacts = dict(query(folder, "SELECT site, time FROM contacts"))
     revoked_tags = dict(query(folder, "SELECT site, up_to FROM revoked_tags"))
-    sql = f"SELECT site, count(*) {history.LEFT_OUT} GROUP BY site"
+    sql = f"SELECT site, count(*) FROM conduct WHERE {history.LEFT_OUT} GROUP BY site"
     left_out, updates = dict(query(folder, sql)), history.rounds_by_site(folder)
     suspended, awaited, sites = history.suspended_sites(folder), set(status.awaited), []
     for name in roster.sites:
