@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fededauth_models import classifier
 from fededauth_models.classifier import Classifier, starting_weights
 from fededauth_models.deltas import check_delta, decode, encode
 from fededauth_models.muon import orthogonalise
@@ -34,9 +35,9 @@ def test_one_site_leaves_no_trace_in_the_next(trainer, pretrained, train):
 
 @pytest.mark.parametrize("count", [2, 3, 17])
 @pytest.mark.parametrize("bfloat16", [False, True])
-def test_odd_sizes_and_one_class_train(trainer, pretrained, train, count, bfloat16, monkeypatch):
-    monkeypatch.setattr(trainer, "bfloat16", bfloat16)
-    pixels = train.pixels[:count]
+def test_odd_sizes_and_one_class_train(pretrained, train, count, bfloat16, monkeypatch):
+    monkeypatch.setattr(classifier, "_has_bfloat16", lambda _: bfloat16)
+    pixels, trainer = train.pixels[:count], Trainer(*pretrained)
     delta = trainer.train(pretrained[1], pixels, np.zeros(count, np.uint8), RECIPE)
     check_delta(encode(delta), pretrained[1])
     assert delta["fc.bias"][0] > 0

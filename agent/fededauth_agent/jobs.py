@@ -56,8 +56,8 @@ class Pace:
         self._since = time.monotonic()
 
 
-class Tools:
-    """Keeps the last model loaded. It does one job at a time."""
+class Tools(threading.local):
+    """Keeps the last model loaded, for each thread."""
 
     def __init__(self, cache: Path, threads: int, cpu_share: float) -> None:
         self._cache, self._threads, self._cpu_share = BlobStore(cache), threads, cpu_share

@@ -1,4 +1,4 @@
-"""What is heavy in an agent: downloaded models, and where jobs run on them, one at a time."""
+"""What is heavy in an agent: downloaded models, and where jobs run on them."""
 
 import asyncio
 import threading
@@ -21,13 +21,14 @@ IDLE_SECONDS = 300.0
 class Workbench:
     """It holds nothing of a site's own, so agents in one process can share it.
 
-    With `apart`, jobs run in an annex, and otherwise on a thread of this process.
+    With `apart`, jobs run in an annex, one at a time. Otherwise they run on up to `lanes` threads
+    of this process.
     """
 
-    def __init__(self, config: AgentConfig, *, apart: bool = False) -> None:
+    def __init__(self, config: AgentConfig, *, apart: bool = False, lanes: int = 1) -> None:
         self.cache = BlobStore(config.cache_folder)
         self.tools = Tools(config.cache_folder, config.threads, config.cpu_share)
-        self._config, self._apart, self._worker = config, apart, Worker()
+        self._config, self._apart, self._worker = config, apart, Worker(lanes)
         self._downloading: defaultdict[Digest, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._working = asyncio.Lock()
         self._annex: Annex | None = None

@@ -41,9 +41,9 @@ def memory(*roots: psutil.Process) -> float:
     return _total(roots, lambda process: process.memory_info().rss / MB)
 
 
-def high_water(process: psutil.Process) -> float:
+def high_water(pid: int) -> float:
     """The most RSS that one process has had, in MB. Linux only."""
-    status = Path(f"/proc/{process.pid}/status").read_text()
+    status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / MB
 
 

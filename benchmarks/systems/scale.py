@@ -59,7 +59,7 @@ class Watch:
             with suppress(psutil.Error, OSError, IndexError):
                 words = {*process.cmdline()[:5], process.name()}
                 for role in words & {"mosquitto", "authenticator", "coordinator"}:
-                    self.peak[role] = max(self.peak[role], high_water(process))
+                    self.peak[role] = max(self.peak[role], high_water(process.pid))
                     self.cpu[role][process.pid] = sum(process.cpu_times()[:2])
 
 
@@ -121,7 +121,7 @@ def all_at_once(work: Path) -> dict[str, float]:
         with closing(Ledger(Party(state), owner=False)) as ledger:
             ledger.wish_for_training()
         stage("The round", lambda: history.rounds_done(state) > ROUNDS)
-        figures["The round: coordinator's peak MB"] = high_water(group.processes["coordinator"])
+        figures["The round: coordinator's peak MB"] = high_water(group.processes["coordinator"].pid)
         lacking = list(tagged)
 
         def delivered() -> bool:

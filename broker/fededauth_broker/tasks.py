@@ -17,10 +17,10 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 
 
 class Worker(ThreadPoolExecutor):
-    """One thread for heavy work, so that the connection stays alive."""
+    """A thread for heavy work, so that the connection stays alive."""
 
-    def __init__(self, initializer: Callable[[], object] | None = None) -> None:
-        super().__init__(1, initializer=initializer)
+    def __init__(self, lanes: int = 1) -> None:
+        super().__init__(lanes)
 
     async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(self.submit(function, *args, **kwargs))

@@ -123,7 +123,7 @@ class Membership:
             key=lambda site: self._last_turns.get(site, 0),
         )
         resting = [site for site in present if self._rests_until.get(site, 0) >= number]
-        fresh = [site for site in present if site not in set(resting)]
+        fresh = [site for site in present if self._rests_until.get(site, 0) < number]
         # As many draws whoever rests, so that a round that is run again gives the same recipes.
         order = random.permutation(min(len(present), 2 * size))
         chosen = [fresh[index] for index in order if index < len(fresh)][:size]

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import shutil
 import time
-from functools import partial
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from fededauth_broker.tasks import Worker, race, wait_at_most
+from fededauth_broker.tasks import P, T, Worker, race, wait_at_most
 from fededauth_coordinator import history
 from fededauth_coordinator.aggregation import GlobalModel, weight
 from fededauth_coordinator.conduct import Entry, suspended
@@ -49,9 +49,7 @@ class Training:
         self.frozen = unpack(ledger.blobs.get(self.position.frozen))
         self._examiner = Examiner(self._validation.watched, self.frozen, self._model.weights)
         self._referee = Referee(config, self._examiner)
-        self.worker = Worker(
-            partial(torch.set_num_threads, config.threads or torch.get_num_threads())
-        )
+        self._threads, self.worker = config.threads or torch.get_num_threads(), Worker()
 
     @property
     def position(self) -> Position:
@@ -80,10 +78,19 @@ class Training:
         if not self._config.defences.enabled:
             return None
         weights, number = self._model.weights, position.number + 1
-        return await self.worker.call(self._examiner.probe, weights, number, random)
+        return await self._compute(1, self._examiner.probe, weights, number, random)
+
+    async def _compute(
+        self, threads: int, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """What can wait for the sites takes one thread. If they are on this machine, too, more
+        would spin for each other.
+        """
+        self.worker.submit(torch.set_num_threads, threads)
+        return await self.worker.call(function, *args, **kwargs)
 
     async def _watch(self, number: int) -> None:
-        metrics = await self.worker.call(self._examiner.watch, self._model.weights)
+        metrics = await self._compute(1, self._examiner.watch, self._model.weights)
         self._ledger.add_validation(number, metrics)
         log.info("After round %d: accuracy %.3f, AUC %.3f", number, metrics.accuracy, metrics.auc)
 
@@ -139,7 +146,8 @@ class Training:
         self, position: Position, updates: list[Contribution], probe: Probe | None
     ) -> bool:
         ledger, number = self._ledger, position.number + 1
-        outcome = await self.worker.call(
+        outcome = await self._compute(
+            self._threads,
             self._referee.decide,
             self._model,
             updates,
@@ -209,7 +217,7 @@ class Training:
             write_atomically(history.release_folder(ledger.folder, number) / MODEL_FILE, model)
             return checkpoint, retracted, record
 
-        checkpoint, retracted, outcome = await self.worker.call(prepare)
+        checkpoint, retracted, outcome = await self._compute(self._threads, prepare)
         if self._desk.obstacle(time.time()) or ledger.rollbacks_due():
             return
         ledger.end_training(checkpoint, retracted, outcome)

@@ -43,7 +43,8 @@ def unlearn(
     `alarmed` says that the training itself gave a sign of a backdoor.
     """
     teacher, student = Classifier(frozen | weights), Classifier(frozen | weights)
-    student.prepare(frozen, torch.device("cpu"), winograd=True)
+    teacher.prepare(frozen | weights)
+    student.prepare(frozen)
     watched, optimiser = validation.watched, Muon(student, RATE)
     found: list[Trigger] = []
     for cycle in range(cycles):

@@ -53,7 +53,7 @@ class Examiner:
     def __init__(self, watched: ImageSet, frozen: Tensors, weights: Tensors) -> None:
         self._watched = watched
         self._network = Classifier(frozen | weights)
-        self._network.prepare(frozen, torch.device("cpu"), winograd=True)
+        self._network.prepare(frozen)
 
     def is_sound(self, weights: Tensors) -> bool:
         """Finite weights can still give NaN."""

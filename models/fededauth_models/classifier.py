@@ -21,6 +21,7 @@ from fededauth_protocol.tensors import Tensors, require_layout
 INPUT_SIZE = "input_size"
 """Among the frozen weights: the side to which images are enlarged for the network."""
 _FROZEN = ("conv1.", "bn1.", "layer1.")
+_CPU = torch.device("cpu")
 
 
 class Classifier(nn.Module):
@@ -45,22 +46,25 @@ class Classifier(nn.Module):
         if not 32 <= self.input_size <= MAX_INPUT_SIZE:
             raise PeerError(f"an input size of {self.input_size} is out of range")
         self.load({name: weights[name] for name in self.tensors})
+        self.bfloat16 = False
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
-        logits: Tensor = self.resnet(
-            nn.functional.interpolate(images, self.input_size, mode="bilinear")
-        )
+        images = nn.functional.interpolate(images, self.input_size, mode="bilinear")
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+            features = self.resnet.forward_features(images)
+        logits: Tensor = self.resnet.forward_head(features.float())
         return logits[:, 1] - logits[:, 0]
 
-    def prepare(self, frozen: Collection[str], device: torch.device, *, winograd: bool) -> None:
-        """For taking gradients. The `frozen` weights must not be loaded again."""
+    def prepare(self, frozen: Collection[str], device: torch.device = _CPU) -> None:
+        """For taking gradients quickly. The `frozen` weights must not be loaded again."""
         self.to(device)
         self.tensors = _float_tensors(self.resnet)  # Moving replaces the buffers.
         for name in self.tensors.keys() & frozen:
             self.tensors[name].requires_grad_(False)
-        if winograd and device.type == "cpu":
+        self.bfloat16 = _has_bfloat16(device)
+        if device.type == "cpu" and not self.bfloat16:
             accelerate(self)
 
     @torch.no_grad()
@@ -103,3 +107,11 @@ def _float_tensors(model: nn.Module) -> dict[str, Tensor]:
     """BatchNorm's integer counters play no part in its output, so they never travel."""
     tensors = model.state_dict(keep_vars=True)
     return {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """Only in hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

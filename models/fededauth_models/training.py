@@ -27,10 +27,9 @@ class Trainer:
         if threads:
             torch.set_num_threads(threads)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.bfloat16 = _has_bfloat16(self.device)
         self._layout: Layout = layout_of(model)
         self._network = Classifier(frozen | model)
-        self._network.prepare(frozen, self.device, winograd=not self.bfloat16)
+        self._network.prepare(frozen, self.device)
 
     def train(
         self,
@@ -60,8 +59,7 @@ class Trainer:
                 images = torch.from_numpy(shown).to(self.device)
                 truth = torch.from_numpy(labels[batch]).to(self.device, torch.float32)
                 targets = truth + recipe.label_smoothing * (1 - 2 * truth)
-                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
-                    logits = network(images).float()
+                logits = network(images)
                 network.zero_grad()
                 nn.functional.binary_cross_entropy_with_logits(logits, targets).backward()
                 filters.step()
@@ -116,11 +114,3 @@ def _jittered(image: Pixels, random: np.random.Generator) -> Pixels:
     top, left = random.integers(2 * reach + 1, size=2)
     moved = padded[top : top + size, left : left + size, random.permutation(3)]
     return quantise(moved / 255 * random.uniform(0.7, 1.3))
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """Only in hardware. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

@@ -20,8 +20,11 @@ class Comparison(Settings, frozen=True):
     training: TrainingSettings
 
     def run(self) -> None:
+        import torch
+
         from fededauth_models.alone import measure_alone
 
+        torch.set_num_threads(1)  # It has the whole run's time, and shares the cores.
         own, test = (read_folder(folder, self.subject) for folder in (self.images, self.test))
         write_json(self.result, measure_alone(own, test, self.training))
 

@@ -10,10 +10,10 @@ from fededauth_broker.mosquitto import LOOPBACK
 from fededauth_simulation.layout import RunFolder
 from fededauth_simulation.processes import Processes
 from fededauth_simulation.sites import Site
-from fededauth_simulation.worker import Exit
+from fededauth_simulation.worker import LANES, Exit
 
 POOL = 2
-"""Processes for the agents. Each may use every core, since a cohort often falls into one."""
+"""Processes for the agents."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class ThisMachine:
     host = LOOPBACK
 
     def __init__(self, run: RunFolder, processes: Processes, threads: int) -> None:
-        self._run, self._processes, self._threads = run, processes, threads
+        self._run, self._processes = run, processes
+        # With more threads than cores, oneDNN's spin for each other: up to four times the CPU.
+        self._threads = max(1, threads // (POOL * LANES))
         self._states: list[Path] = []
 
     def start(self, sites: list[Site], broker: BrokerAddress) -> None:

@@ -20,6 +20,9 @@ from fededauth_protocol.errors import FedEDAuthError, ValidationFailedError, exp
 from fededauth_protocol.files import read_config
 from fededauth_protocol.logs import start_logging
 
+LANES = 2
+"""Jobs at a time in a process of agents, since much of a cohort often falls into one."""
+
 
 class Exit(msgspec.Struct):
     error: str | None = None
@@ -61,7 +64,8 @@ def _run(role: str, configs: list[Path], links: list[Link]) -> None:
 
         allow_many_files()
         settings = [read_config(config, AgentConfig) for config in configs]
-        bench = Workbench(settings[0])
+        room = int(os.environ["OMP_NUM_THREADS"]) // settings[0].threads
+        bench = Workbench(settings[0], lanes=min(LANES, room))
         agents = [make_agent(config, bench) for config in settings]
         links += [agent.endpoint.link for agent in agents]
         tasks.run(tasks.race(*(agent.run() for agent in agents)))
