@@ -47,6 +47,20 @@ def test_an_annex_trains_as_a_thread_does_and_ends_when_idle(
     play(script(), seconds=60)
 
 
+def test_jobs_side_by_side_give_what_they_give_alone(config, pretrained, train):
+    bench = Workbench(config, lanes=2)
+    snapshot = bench.cache.path(bench.cache.put(train.subset(np.arange(8)).snapshot()))
+    frozen, model = bench.cache.put(pack(pretrained[0])), pack(encode(pretrained[1]))
+    jobs = [Learn(frozen, model, snapshot, Recipe(1e-3, 4, 1, 8, seed)) for seed in range(3)]
+
+    async def script():
+        together = await asyncio.gather(*map(bench.do, jobs))
+        assert together == [await bench.do(job) for job in jobs]
+        assert len(set(together)) == 3
+
+    play(script(), seconds=60)
+
+
 def test_a_refused_killed_or_abandoned_job_leaves_no_process(config):
     bench = Workbench(config, apart=True)
     job = Embed(bench.cache.put(b"not a model"), 64, config.images, None)

@@ -113,6 +113,8 @@ def start_mosquitto(
         process = subprocess.Popen(
             [program, "-c", _CONFIG_FILE],
             cwd=home,
+            # glibc would hand back, and fault in again, each window of chunks: 3 times the CPU.
+            env={"MALLOC_TRIM_THRESHOLD_": str(32 << 20)} | os.environ,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
