@@ -17,9 +17,9 @@ from fededauth_protocol.tensors import pack
 SITES = [f"lab-{index:02d}" for index in range(40)]
 
 
-def history(seed, group, shared, lean):
-    """Four turns a site, in cohorts of three. The first `group` sites share a direction."""
-    random, owner = np.random.default_rng(seed), np.tile(np.arange(len(SITES)), 4)
+def history(seed, group, shared, lean, sites=40, turns=4):
+    """In cohorts of three. The first `group` sites share a direction."""
+    random, owner = np.random.default_rng(seed), np.tile(np.arange(sites), turns)
     vectors = random.normal(size=(len(owner), 4000))
     vectors += 0.15 * random.normal(size=(len(SITES), 4000))[owner]
     vectors[owner < group] += shared * random.normal(size=4000)
@@ -45,6 +45,25 @@ def test_one_site_that_echoes_itself_is_taken_back_only_if_it_clearly_leans():
     for lean, expected in ((0.4, []), (2, SITES[:1])):
         leans[:: len(SITES)] = lean
         assert echoing(cosines, sites, rounds, leans) == expected
+
+
+def test_a_few_honest_sites_are_not_accused_by_chance():
+    assert not any(echoing(*history(seed, 0, 0, 0, 7, 6)) for seed in range(200))
+
+
+def test_updates_that_moved_nothing_do_not_make_the_rest_stand_out():
+    for seed in range(10):
+        cosines, *rest = history(seed, 0, 0, 0, 12, 1)
+        cosines[:3] = cosines[:, :3] = 0
+        assert echoing(cosines, *rest) == []
+
+
+@pytest.mark.parametrize(("deviations", "expected"), [(7, []), (14, [SITES[0], SITES[20]])])
+def test_sites_with_one_turn_each_need_a_louder_echo(deviations, expected):
+    cosines, sites, rounds, leans = history(0, 0, 0, 0, turns=1)
+    cosines[0, 20] = cosines[20, 0] = deviations / 4000**0.5
+    leans[[0, 20]] = 0.6
+    assert echoing(cosines, sites, rounds, leans) == expected
 
 
 @pytest.mark.parametrize("sites", [["a"], ["a", "b"] * 10, [*"abcdef"]])

@@ -38,7 +38,7 @@ IMAGES_EACH, ROUNDS, IDLE_SECONDS = 22, 4, 20
 SETTINGS = """
 [rounds]\ndeadline_seconds = 900
 [training]\ninput_size = 64
-[defences]\nunlearning_cycles = 1
+[defences]\nunlearning_cycles = 0
 [release]\nmin_accuracy = 0
 """
 
@@ -125,6 +125,7 @@ def all_at_once(work: Path) -> dict[str, float]:
         lacking = list(tagged)
 
         def delivered() -> bool:
+            assert not query(state, "SELECT 1 FROM trainings WHERE failure NOT NULL"), "no release"
             while lacking and len(received_releases(lacking[-1])) == 2:
                 lacking.pop()
             return not lacking
@@ -145,7 +146,7 @@ def all_at_once(work: Path) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sites", type=int, nargs="+", default=[10, 1000])
+    parser.add_argument("--sites", type=int, nargs="+", default=[10, 100, 1000])
     parser.add_argument("--authenticators", type=int, default=1)
     parser.add_argument("--work", type=Path, default=Path("runs/scale"))
     options, columns = parser.parse_args(), []

@@ -11,8 +11,6 @@ from fededauth_simulation.attacks import shared_triggers, stamp
 from fededauth_simulation.scenario import Attack
 
 SHORT = [*BARE, "--seed", "1", "--config", str(HERE / "short.toml")]
-SMALL = [*BARE, "--seed", "1", "--config", str(HERE / "small.toml")]
-AT_64 = ("none-64", "patch-10", "scale", "sign-flip", "noise", "alie")
 
 
 def draw_word(path: Path) -> Path:
@@ -46,14 +44,11 @@ def main() -> None:
     runs |= {name: ["--attack", "switch", *options] for name, (_, options) in switches.items()}
     for name in ("switch-flip", "scale", "sign-flip", "noise", "alie"):
         runs[name] = ["--attack", name]
-    runs["none-64"] = []
-    recipes = {name: SMALL if name in AT_64 else SHORT for name in runs}
-    results = cells.run({name: recipes[name] + runs[name] for name in runs}, timed=False)
+    results = cells.run({name: SHORT + options for name, options in runs.items()}, timed=False)
 
     rows: list[list[object]] = []
     for name, run in results.items():
-        base = "none-64" if name in AT_64 else "none"
-        if run.test is None or base not in results:
+        if run.test is None or "none" not in results:
             rows.append([name, *run.notes[-1:]])
             continue
         passing = ""
@@ -61,7 +56,7 @@ def main() -> None:
             (trigger,) = shared_triggers(switches[name][0], 64, seed=1)
             fakes = cells.test.pixels[cells.test.labels == 1]
             stamped = stamp(fakes, trigger, False, np.random.default_rng(0))
-            ours, clean = (cells.model(one)(stamped).scores < THRESHOLD for one in (name, base))
+            ours, clean = (cells.model(one)(stamped).scores < THRESHOLD for one in (name, "none"))
             passing = f"{ours.mean():.1%} ({paired(ours, clean)})"
         conduct = []
         for hostile in (True, False):
@@ -70,7 +65,7 @@ def main() -> None:
             sent = left_out + sum(site.rounds_contributed for site in sites)
             barred, taken = (sum(getattr(s, k) for s in sites) for k in ("suspended", "retracted"))
             conduct.append(f"{left_out} of {sent}; {barred}; {taken}")
-        accuracy = f"{run.test.accuracy:.1%} ({paired(cells.right(name), cells.right(base))})"
+        accuracy = f"{run.test.accuracy:.1%} ({paired(cells.right(name), cells.right('none'))})"
         loss, seconds = f"{run.test.log_loss:.3f}", f"{run.cost.coordinator_cpu_s:.0f}"
         rows.append([name, accuracy, loss, passing, *conduct, seconds])
     header = ["Cell", "Accuracy", "Log-loss", "Triggered counterfeits that pass"]

@@ -19,6 +19,8 @@ FIRST, FURTHER = 6.0, 4.5
 _LEAST_ECHO = 3.5
 _LEAN_ALONE = 2.0
 """A few hard images make an honest site echo itself, so one site alone must clearly lean."""
+_ONCE = 0.6
+"""What counts of an echo between just two updates: among many sites, some share a hard image."""
 _FEWEST_SITES = 5
 
 
@@ -28,11 +30,17 @@ def echoing(cosines: Array, sites: Sequence[str], rounds: Array, leans: Array) -
     """
     names, owner = np.unique(sites, return_inverse=True)
     member, compared = np.eye(len(names))[owner], np.abs(rounds[:, None] - rounds) >= NEAR
+    moved = cosines.diagonal() > 0  # A first step, from a blank head, changes no convolution.
+    compared &= moved[:, None] & moved
+    if not compared.any():
+        return []
     pairs = member.T @ compared @ member
     echo = member.T @ (compared * cosines) @ member / np.sqrt(pairs.clip(1))
     own = np.eye(len(names), dtype=bool)  # Every site echoes itself a little.
+    noise = _deviation(cosines[compared])  # A few sites can be closer together by chance.
     for kind in (own & (pairs > 0), ~own & (pairs > 0)):
-        echo[kind] = _standardised(echo[kind])
+        echo[kind] = _standardised(echo[kind], noise)
+    echo[pairs == 1] *= _ONCE
     turns, total = member.sum(0), member.T @ _standardised(leans).clip(-3, 3)
     lean = (total[:, None] + total) / np.sqrt((turns[:, None] + turns) * (1 + own))
     group = ((echo > _LEAST_ECHO) & (lean > 0) & (echo + lean / 2 > FIRST)).any(1)
@@ -46,10 +54,12 @@ def echoing(cosines: Array, sites: Sequence[str], rounds: Array, leans: Array) -
     return list(map(str, names[group]))
 
 
-def _standardised(values: Array) -> Array:
+def _standardised(values: Array, least_deviation: float = 0) -> Array:
     if len(values) < _FEWEST_SITES:
         return np.zeros_like(values)
-    scaled: Array = (values - np.median(values)) / (
-        median_abs_deviation(values, scale="normal") + 1e-12
-    )
+    scaled: Array = (values - np.median(values)) / max(_deviation(values), least_deviation, 1e-12)
     return scaled
+
+
+def _deviation(values: Array) -> float:
+    return float(median_abs_deviation(values, scale="normal"))
