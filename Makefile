@@ -44,7 +44,8 @@ bench: .venv-flower/installed
 
 scale: install
 	sh scripts/install-program mosquitto
-	$(BENCHMARK) benchmarks/systems/scale.py $(OPTIONS)
+	$(BENCHMARK) benchmarks/systems/scale.py
+	$(BENCHMARK) benchmarks/systems/commands.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -20,4 +20,6 @@ def measure_alone(own: ImageSet, test: ImageSet, settings: TrainingSettings) -> 
         recipe = settings.recipe(turn / turns, len(own), turn)
         delta = trainer.train(weights, own.pixels, own.labels, recipe)
         weights = {name: tensor + delta[name] for name, tensor in weights.items()}
-    return measure(test.labels, Classifier(frozen | weights).scores(test.pixels))
+    network = Classifier(frozen | weights)
+    network.prepare(frozen | weights)
+    return measure(test.labels, network.scores(test.pixels))

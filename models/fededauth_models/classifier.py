@@ -58,7 +58,7 @@ class Classifier(nn.Module):
         return logits[:, 1] - logits[:, 0]
 
     def prepare(self, frozen: Collection[str], device: torch.device = _CPU) -> None:
-        """For taking gradients quickly. The `frozen` weights must not be loaded again."""
+        """For speed, at a little precision. The `frozen` weights must not be loaded again."""
         self.to(device)
         self.tensors = _float_tensors(self.resnet)  # Moving replaces the buffers.
         for name in self.tensors.keys() & frozen:
