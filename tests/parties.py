@@ -26,6 +26,7 @@ from fededauth_protocol.party import Party
 from fededauth_protocol.register import found, open_register
 from fededauth_protocol.release import Metrics, Rates, Release, Scoring, Share
 from fededauth_protocol.signed import sign
+from fededauth_protocol.state import query
 from fededauth_protocol.subject import Subject
 from fededauth_protocol.tags import Tag
 
@@ -206,3 +207,7 @@ class Enrolled:
 
 async def agree(*_):
     return Done()
+
+
+def refusals(folder):
+    return query(folder, "SELECT site, round, reason FROM refusals ORDER BY id")

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fededauth_agent.ledger import Ledger as AgentLedger
+from fededauth_coordinator.config import MAX_COHORT, RoundSettings
 from fededauth_protocol import events
 from fededauth_protocol.audit import AuditedState
-from fededauth_protocol.auditing import verify
+from fededauth_protocol.auditing import MAX_LINE_BYTES, verify
 from fededauth_protocol.errors import AuditError, FedEDAuthError, InputError
 from parties import SOME_DIGEST, Federation
 
@@ -131,3 +132,11 @@ def test_a_missing_log_or_head_is_a_fault(federation):
         (folder / file).unlink()
         with pytest.raises(AuditError, match=file):
             verify(folder)
+
+
+def test_the_largest_round_fits_a_line_of_the_log(federation):
+    update = events.Counted("a" * 63, 2**40, SOME_DIGEST)
+    write(federation, events.RoundClosed(1, SOME_DIGEST, (update,) * MAX_COHORT))
+    assert (federation.folder / "coordinator/audit.jsonl").stat().st_size < MAX_LINE_BYTES
+    with pytest.raises(ValueError, match="limit for a cohort"):
+        RoundSettings(cohort=MAX_COHORT + 1)

@@ -12,7 +12,7 @@ from fededauth_models.deltas import encode
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.files import write_config
 from fededauth_protocol.tensors import pack
-from parties import SOME_DIGEST, fededauth, play, until
+from parties import SOME_DIGEST, fededauth, play, refusals, until
 from scripted import final_weights
 
 
@@ -74,7 +74,7 @@ def test_no_bad_update_touches_the_model(federation, stage, pretrained, caplog):
     np.testing.assert_allclose(weights.pop("fc.bias"), [steps_with_momentum, 0], rtol=1e-5)
     assert all(np.array_equal(tensor, pretrained[1][name]) for name, tensor in weights.items())
     assert history.rounds_by_site(folder) == {"lab-a": len(cases)}
-    logged = history.read_refusals(folder)
+    logged = refusals(folder)
     for number, (reason, *_) in enumerate(cases, 1):
         assert any(row[:2] == ("lab-b", number) and reason in row[2] for row in logged)
         assert reason in caplog.text
@@ -101,7 +101,7 @@ def test_a_round_without_a_quorum_changes_nothing_and_is_run_again(federation, s
 
     play(script(), coordinator, prompt, late)
     assert final_weights(folder)["fc.bias"][0] == 1
-    assert ("lab-b", 1, "no update by the deadline") in history.read_refusals(folder)
+    assert ("lab-b", 1, "no update by the deadline") in refusals(folder)
 
 
 def test_finite_updates_that_break_the_model_are_not_adopted(federation, stage, caplog):

@@ -26,7 +26,7 @@ from fededauth_protocol.names import digest_of
 from fededauth_protocol.party import Party
 from fededauth_protocol.release import read_release
 from fededauth_protocol.tags import verify_tag
-from parties import fededauth, play, record_of, until
+from parties import fededauth, play, record_of, refusals, until
 from scripted import final_weights
 
 PASSPHRASE = "correct horse battery"
@@ -107,7 +107,7 @@ def test_a_full_disk_stops_the_coordinator_with_its_state_whole(federation, stag
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert explain(caught.value).startswith("The disk is full")
-    assert not history.read_refusals(folder)
+    assert not refusals(folder)
     coordinator, *sites = stage()
     play(script(sites, limits[0]), coordinator, *sites, seconds=30)
     assert final_weights(folder)["fc.bias"][0] == 1

@@ -16,6 +16,8 @@ Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
 
 MIN_VALIDATION_PER_CLASS = 10
 """With fewer, the defences would judge sites by the quirks of one or two images."""
+MAX_COHORT = 10_000
+"""A round is one line of the audit log, and must fit the limit for that."""
 _SMALLEST_ROBUST_COHORT = 7
 
 
@@ -35,6 +37,8 @@ class RoundSettings(Settings, frozen=True):
                 f"To tolerate {self.tolerate} hostile sites, {self.rule} needs a cohort and a "
                 f"quorum of at least {self.smallest_cohort}"
             )
+        if self.cohort_size > MAX_COHORT:
+            raise ValueError(f"The limit for a cohort is {MAX_COHORT:,} sites")
         if self.quorum_size > self.cohort_size:
             raise ValueError(f"The quorum cannot exceed the cohort of {self.cohort_size}")
 

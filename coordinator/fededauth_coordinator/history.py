@@ -75,8 +75,3 @@ def learning_curve(folder: Path) -> dict[int, Metrics]:
         folder, "SELECT number, validation FROM rounds WHERE validation NOT NULL AND NOT undone"
     )
     return {number: msgspec.json.decode(text, type=Metrics) for number, text in sorted(rows)}
-
-
-def read_refusals(folder: Path) -> list[tuple[str, int, str]]:
-    """Site, round and reason, oldest first."""
-    return query(folder, "SELECT site, round, reason FROM refusals ORDER BY id")
