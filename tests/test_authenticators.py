@@ -80,6 +80,7 @@ def test_they_are_founded_from_their_requests(tmp_path):
     create = ("federation", "create", "chips", "--broker", "mqtt://127.0.0.1")
     assert "authenticator-2 too" in fededauth(*create, *files[:3], cwd=tmp_path, expect=2).stderr
     fededauth(*create, *files, cwd=tmp_path)
-    install = ("enrol", "install", "authenticator-3.grant.json", "--images", ".")
+    (tmp_path / "golden").mkdir()
+    install = ("enrol", "install", "authenticator-3.grant.json", "--images", "golden")
     assert "fededauth authenticator run" in fededauth(*install, cwd=tmp_path).stdout
     assert len(Party(tmp_path / "authenticator-3", "authenticator").trust.authenticators) == 3

@@ -23,6 +23,7 @@ def test_paths_are_relative_to_the_file(tmp_path, saved):
     [
         (AGENT.replace("images", "imags").encode(), "unknown field `imags`"),
         ((AGENT + "port = 1").encode(), "unknown field `port` - at `\\$.broker`"),
+        ((AGENT + "threads = 1").encode(), "`threads`.*Move it above"),
         (AGENT.replace('state = "state"\n', "").encode(), "missing required field `state`"),
         (('threads = "2"\n' + AGENT).encode(), "threads"),
         (AGENT.replace("/photos", "C:\\new\\bench").encode(), "single quotes"),

@@ -19,7 +19,7 @@ from fededauth_protocol.register import found, open_register
 from fededauth_protocol.signed import sign
 from fededauth_protocol.subject import Subject
 from fededauth_protocol.trust import Amendment, Handover, hand_over
-from parties import Enrolled
+from parties import Enrolled, fededauth
 
 
 @pytest.fixture
@@ -180,3 +180,19 @@ def test_a_running_role_takes_a_newer_roster_and_no_older(group):
     write_json(coordinator.folder / ROSTER_FILE, first)
     coordinator.refresh()
     assert "late" in coordinator.envelopes.peers
+
+
+def test_install_names_a_wrong_file_or_folder_and_ignores_no_option(group):
+    def run(file, folder, **options):
+        words = ("enrol", "install", file, "--images", folder)
+        return fededauth(*words, cwd=group.folder, **options).stderr
+
+    write_json(group.folder / "request", request := make_request(group.folder / "lab-a", "lab-a"))
+    write_json(group.folder / "grant", group.grant(request))
+    for file in ("lot/a.png", "photos/authentic/a.png", "others/authentic/a.png"):
+        write_json(group.folder / file, 0)
+    assert "is a request" in run("request", "photos", expect=2)
+    assert "no class folders" in run("grant", "lot", expect=2)
+    run("grant", "photos")
+    run("grant", "photos")
+    assert "Change `images` there" in run("grant", "others", expect=2)

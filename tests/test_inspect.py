@@ -182,6 +182,8 @@ def test_a_report_replaces_only_an_earlier_report(released, chips, tmp_path):
     for _ in range(2):
         result = api.inspect(lot, **released.arguments, report=lot / "a.html", csv=lot / "a.csv")
         assert result.verdict == "no-indication"
+    with pytest.raises(api.InputError, match="a report is HTML"):
+        api.inspect(lot, **released.arguments, report=lot / "a.PDF")
     photo = (lot / "00.png").read_bytes()
     with pytest.raises(api.InputError, match="Choose another name"):
         api.inspect(lot, **released.arguments, report=lot / "b.html", csv=lot / "00.png")

@@ -70,6 +70,9 @@ def test_pin_compare_adopt_and_withdraw(site, released, corpus):
     assert judge() == (5, "suspect")
     pins = json.loads(run("list", "--json").stdout)["pins"]
     assert [(pin["round"], pin["by"]) for pin in pins[:2]] == [(5, "first use"), (9, "QA lead")]
+    with closing(Ledger(site / "state")) as ledger:
+        ledger.withdraw([released.record.model])
+    assert "only withdrawn releases" in run("adopt", expect=2).stderr
 
 
 def test_a_release_can_come_as_a_folder_and_its_copy_is_checked(site, released, corpus):

@@ -8,16 +8,19 @@ import pytest
 
 from fededauth_broker import mosquitto
 from fededauth_broker.monitoring import Monitor, MonitoringSettings, read_status
+from fededauth_broker.station import Station
 from fededauth_broker.tasks import race, run
 from fededauth_coordinator import history
 from fededauth_protocol.auditing import verify
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.files import write_config
+from fededauth_protocol.identity import Keys
 from fededauth_protocol.messages import Inquiry, Status
 from fededauth_protocol.names import digest_of
+from fededauth_protocol.register import open_register
 from fededauth_protocol.release import verify_release
 from fededauth_protocol.tensors import pack
-from parties import fededauth, play, until
+from parties import agree, fededauth, play, until
 from scripted import final_weights
 
 
@@ -161,6 +164,30 @@ def test_a_late_site_brings_a_new_release_which_a_rollback_withdraws(federation,
     influence = history.influence(folder, "lab-b")
     assert (influence.releases, influence.withdrawn) == ((), (2,))
     assert len([*(folder / "blobs").iterdir()]) == 4  # Frozen, the start, and two trainings' ends.
+
+
+@pytest.mark.parametrize("reached", ["authenticator", "coordinator"])
+def test_a_role_that_missed_the_roster_gets_it_from_the_other(federation, broker, reached):
+    with open_register(federation.folder / "operator") as register:
+        register.admit(Keys.generate("lab-new").identity)
+    federation.party(reached).take(register.party.bulletin())
+    parties, stations = [*map(federation.party, federation.trust.daemons)], []
+    for party in parties:
+        (party.folder / "spool").mkdir()
+        stations.append(
+            Station(party, broker, MonitoringSettings(), agree, lambda: Status(""), list)
+        )
+
+    async def script():
+        await until(lambda: all("lab-new" in party.envelopes.peers for party in parties))
+        config = {"state": federation.folder / "operator", "broker": broker}
+        words = ("status", "-c", write_config(federation.folder / "o.toml", config))
+        assert "lacks" not in (await asyncio.to_thread(fededauth, *words)).stdout
+        with open_register(config["state"]):
+            pass
+        return (await asyncio.to_thread(fededauth, *words)).stdout
+
+    assert play(script(), *stations, seconds=30).count("lacks the current roster") == 2
 
 
 def test_metrics_are_served_on_loopback(federation):

@@ -145,7 +145,9 @@ class Agent:
         activity = (
             "Joined, and waiting for a turn" if self._joined else "Waiting for the coordinator"
         )
-        if self._orders:
+        if self._refusal and not self.screening.activity:
+            activity = "Refused by the coordinator"
+        elif self._orders:
             activity = f"Training in round {max(order.round for order in self._orders)}"
         elif held is None or (self.screening.activity and not self._joined):
             activity = self.screening.activity or "Without a tag"

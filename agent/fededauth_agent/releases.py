@@ -76,7 +76,8 @@ class Releases:
             by_digest = [one for one in held if len(start) > 12 and one[1].model.startswith(start)]
             held = [one for one in held if str(one[1].rounds) == which] or by_digest
         if which is None and not held:
-            raise InputError(f"{self._state} holds no release yet. Run the agent until it has one.")
+            lack = "only withdrawn releases" if self._held() else "no release yet"
+            raise InputError(f"{self._state} holds {lack}. Run the agent until a new one comes.")
         if len(held) != 1:
             raise InputError(f"{which!r} is not a folder, or one of `fededauth release list`.")
         return self.standing(self._load(*held[0]))

@@ -81,6 +81,8 @@ def _check_tls(address: BrokerAddress, connection: socket.socket) -> Check:
             "The broker refuses this certificate: it is missing, expired, revoked or from "
             "another authority. Ask for a new one with `fededauth enrol request`."
         )
+        if "CERTIFICATE_REVOKED" in str(error):
+            fix = "Install your latest grant. If you have, ask the operator why it is revoked."
         if "WRONG_VERSION" in str(error) or isinstance(error, ssl.SSLEOFError | TimeoutError):
             fix = "Check that this port is the broker's TLS port."
         return Check("tls", "failed", str(error), fix)

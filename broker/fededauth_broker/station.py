@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from typing import NoReturn
 
@@ -15,9 +16,9 @@ from fededauth_broker.endpoint import Endpoint, Handler
 from fededauth_broker.monitoring import Monitor, MonitoringSettings
 from fededauth_broker.tasks import race
 from fededauth_protocol.errors import PeerError
-from fededauth_protocol.lists import MAX_BULLETIN_BYTES, Bulletin
+from fededauth_protocol.lists import MAX_BULLETIN_BYTES, Bulletin, Roster
 from fededauth_protocol.messages import Content, Done, Inquiry, Ping, Pong, Publish, Status
-from fededauth_protocol.names import AUTHENTICATORS, OPERATOR, ROLES
+from fededauth_protocol.names import AUTHENTICATORS, COORDINATOR, OPERATOR, ROLES
 from fededauth_protocol.party import Party
 
 log = logging.getLogger(__name__)
@@ -42,14 +43,17 @@ class Station:
         self.endpoint = Endpoint(party, address, party.folder / "spool", self._answer)
         self._monitor = Monitor(party, settings, self._status, self._counters)
         self._interval = 0.5 if party.name in ROLES else 3.0
+        self._changed = asyncio.Event()
 
     async def run(self) -> NoReturn:
-        await race(self.endpoint.run(), self._follow(), self._monitor.run(2 * self._interval))
+        monitoring = self._monitor.run(2 * self._interval)
+        await race(self.endpoint.run(), self._follow(), self._pass_roster_on(), monitoring)
 
     def refresh(self) -> None:
         self._party.refresh()
         if self._party.version != self._version:
             self._version = self._party.version
+            self._changed.set()
             self._on_change()
 
     async def _follow(self) -> NoReturn:
@@ -57,14 +61,32 @@ class Station:
             await asyncio.sleep(self._interval)
             self.refresh()
 
+    async def _pass_roster_on(self) -> NoReturn:
+        """A role that was away when the operator sent it would not know the new sites."""
+        party = self._party
+        screening = [one.name for one in party.trust.authenticators]
+        peers = screening if party.name == COORDINATOR else [COORDINATOR]
+
+        async def tell(peer: str) -> None:
+            with suppress(PeerError):  # It holds a newer one.
+                await publish(self.endpoint, peer, party.bulletin())
+
+        async def tell_all() -> None:
+            if party.name in ROLES and party.held(Roster):
+                await asyncio.gather(*map(tell, peers))
+            await self._changed.wait()
+
+        while True:
+            self._changed.clear()
+            await race(tell_all(), self._changed.wait())
+
     async def _answer(self, sender: str, request: Content) -> Content:
         match request:
             case Ping():
                 return Pong(time.time())
-            case Publish() if (
-                sender in self._party.trust.list_signers and self._party.name in ROLES
-            ):
+            case Publish() if sender in ROLES and self._party.name in ROLES:
                 data = await self.endpoint.blobs.fetch(sender, request.bulletin, MAX_BULLETIN_BYTES)
+                self.refresh()  # A newer one may just have been installed as a file.
                 try:
                     self._party.take(msgspec.json.decode(data, type=Bulletin))
                 except (msgspec.DecodeError, PeerError) as error:

@@ -57,8 +57,9 @@ def install(
     from fededauth_protocol.names import AGENT, COORDINATOR, OPERATOR, role_of
     from fededauth_protocol.party import Party
 
-    kinds: Any = enrolment.Grant | Bulletin
-    received = read_json(file, kinds)
+    kinds: Any = enrolment.Grant | Bulletin | enrolment.Request
+    if isinstance(received := read_json(file, kinds), enrolment.Request):
+        raise InputError(f"{file} is a request. Send it to the operator, and install their grant.")
     try:
         if isinstance(received, Bulletin):
             if state is None:
@@ -99,17 +100,15 @@ def _new_config(
 ) -> dict[str, Any] | None:
     """None for a renewal, which leaves the config as it is."""
     from fededauth.cli.options import relative_to
-    from fededauth.parties import IMAGE_KEYS, locate
+    from fededauth.parties import IMAGE_KEYS
     from fededauth_broker.address import BrokerAddress, is_loopback
+    from fededauth_models.labelling import label_files
     from fededauth_protocol.certificates import CA_FILE, TLS_FILE
     from fededauth_protocol.names import role_of
 
     role = role_of(admission.identity.name)
     if config.exists():
-        if locate(config).config.state.resolve() != state.resolve():
-            raise InputError(f"{config} is another party's. Name a new file with --config.")
-        if images or proxy:
-            typer.echo(f"{config} exists, and is left as it is.", err=True)
+        _require_fitting(config, state, images, proxy)
         return None
     address = BrokerAddress(url=admission.broker, proxy=proxy)
     table: dict[str, Any] = {"state": relative_to(config, state)}
@@ -119,6 +118,7 @@ def _new_config(
     if images is None or not images.is_dir():
         what = {"agent": "the site's photos"}.get(role, f"the {IMAGE_KEYS[role]} set")
         raise InputError(f"Give --images the folder of {what}. It must exist.")
+    label_files(images, admission.trust.subject).require_sound()
     broker = {
         "url": address.url,
         "ca_file": relative_to(config, state / CA_FILE) if admission.broker_ca else None,
@@ -126,3 +126,19 @@ def _new_config(
         "proxy": proxy,
     }
     return table | {IMAGE_KEYS[role]: relative_to(config, images), "broker": broker}
+
+
+def _require_fitting(config: Path, state: Path, images: Path | None, proxy: str | None) -> None:
+    """A config may have been edited, so it is never written again."""
+    from fededauth.parties import IMAGE_KEYS, locate
+    from fededauth_broker.server import BrokerConfig
+
+    own = (located := locate(config)).config
+    if own.state.resolve() != state.resolve():
+        raise InputError(f"{config} is another party's. Give --config this one's, or a new name.")
+    if isinstance(own, BrokerConfig):
+        return
+    if images and getattr(own, key := IMAGE_KEYS[located.role]).resolve() != images.resolve():
+        raise InputError(f"{config} names another folder. Change `{key}` there, or drop --images.")
+    if proxy and proxy != own.broker.proxy:
+        raise InputError(f"{config} exists. Set `proxy` under [broker] there, and drop --proxy.")

@@ -253,5 +253,6 @@ def _changing(config: Path, *, offline: bool) -> "Iterator[tuple[Register, Opera
     if faults := [f"the {role} ({error})" for role, error in answers.items() if error]:
         raise FedEDAuthError(
             f"The roster is signed, but has not reached {' or '.join(faults)}. Until it does, "
-            "nothing changes there. Run `fededauth federation publish`, or send them the file."
+            "nothing changes there. A role passes it on once both run. If none has it, run "
+            "`fededauth federation publish`, or send them the file."
         )

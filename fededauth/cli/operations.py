@@ -8,7 +8,7 @@ import typer
 
 from fededauth.cli.options import Json
 from fededauth.cli.output import print_json
-from fededauth_protocol.errors import AuditError, PeerError
+from fededauth_protocol.errors import AuditError, InputError, PeerError
 
 if TYPE_CHECKING:
     from fededauth.parties import Located
@@ -48,6 +48,7 @@ def _statuses(located: "Located") -> dict[str, tuple[bool, Any]]:
     from fededauth.parties import OperatorConfig
     from fededauth_broker.monitoring import expiries, read_status
     from fededauth_broker.visit import ask_each
+    from fededauth_protocol.lists import Roster
     from fededauth_protocol.messages import Inquiry, Status
     from fededauth_protocol.party import Party
     from fededauth_protocol.state import is_in_use
@@ -64,6 +65,14 @@ def _statuses(located: "Located") -> dict[str, tuple[bool, Any]]:
         config.broker,
         party.trust.daemons,
         lambda endpoint, peer: endpoint.ask(peer, Inquiry(), Status),
+    )
+    roster = party.held(Roster)
+    warnings += tuple(
+        f"The {role} lacks the current roster. {Roster.REMEDY}"
+        for role, one in answers.items()
+        if roster
+        and isinstance(one, Status)
+        and one.figures.get("roster_expiry_timestamp_seconds") != roster.expires
     )
     own = Status(f"{party.trust.federation} is in epoch {party.trust.epoch}", warnings)
     return {party.name: (True, own)} | {
@@ -114,12 +123,18 @@ def restore(
 
     manifest = backup.restore(archive, state, _passphrase(confirm=False))
     print(f"Restored {manifest.name} as of {date_of(manifest.created)} into {state}.")
+    print("Its config's state, ca_file and certificate must lead to that folder.")
 
 
 def _passphrase(*, confirm: bool) -> str:
-    return os.environ.get("FEDEDAUTH_PASSPHRASE") or str(
-        typer.prompt("Passphrase", hide_input=True, confirmation_prompt=confirm, err=True)
-    )
+    if passphrase := os.environ.get("FEDEDAUTH_PASSPHRASE"):
+        return passphrase
+    try:
+        return str(
+            typer.prompt("Passphrase", hide_input=True, confirmation_prompt=confirm, err=True)
+        )
+    except typer.Abort:
+        raise InputError("No passphrase. Type one, or set FEDEDAUTH_PASSPHRASE.") from None
 
 
 @audit.command()

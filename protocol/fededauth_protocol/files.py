@@ -89,7 +89,14 @@ def read_config(path: Path, kind: type[T]) -> T:
             number = re.search(r"line (\d+)", str(error))
             line = text.split("\n")[int(number[1]) - 1] if number else ""
             raise InputError(f"{path}: {error}: {line[:40]!a}") from error
+        except msgspec.ValidationError as error:
+            misplaced = re.search(r"unknown field `(\w+)` - at", str(error))
+            if misplaced and misplaced[1] in getattr(kind, "__struct_fields__", ()):
+                raise InputError(f"{path}: {error}. Move it above the first [table].") from error
+            raise
 
+    if not path.exists():
+        raise InputError(f"There is no {path}. Go to its folder, or name it with --config.")
     return _read(path, parse)
 
 

@@ -146,6 +146,8 @@ def write_release(folder: Path, record: Signed, model: bytes) -> None:
 
 
 def read_release(folder: Path, trust: Trust) -> tuple[Signed, Release, bytes]:
+    if not folder.exists():
+        raise InputError(f"The release's folder {folder} does not exist.")
     if not (folder / RECORD_FILE).is_file():
         raise InputError(
             f"{folder} is not a signed release: that is a folder with {RECORD_FILE} and "

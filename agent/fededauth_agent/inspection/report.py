@@ -61,6 +61,11 @@ def run_inspection(
 
 def _free(path: Path, kind: str) -> Path:
     """An earlier report may be replaced. A photo or a list of labels may not."""
+    if path.suffix.lower() in (".pdf", ".doc", ".docx", ".xls", ".xlsx"):
+        raise InputError(
+            f"Name {path} otherwise: a report is HTML, which a browser prints as PDF, and a table "
+            "is CSV."
+        )
     if path.is_file():
         with path.open("rb") as file:
             start = file.read(8192)
