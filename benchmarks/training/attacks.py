@@ -10,7 +10,10 @@ from fededauth_models.detector import THRESHOLD
 from fededauth_simulation.attacks import shared_triggers, stamp
 from fededauth_simulation.scenario import Attack
 
-SHORT = [*BARE, "--seed", "1", "--config", str(HERE / "short.toml")]
+FULL = [*BARE, "--seed", "1"]
+SHORT = [*FULL, "--config", str(HERE / "short.toml")]
+ALSO_IN_FULL = ("none", "ring", "switch-flip", "sign-flip")
+"""By the default recipe, in which a site has four turns."""
 
 
 def draw_word(path: Path) -> Path:
@@ -44,19 +47,22 @@ def main() -> None:
     runs |= {name: ["--attack", "switch", *options] for name, (_, options) in switches.items()}
     for name in ("switch-flip", "scale", "sign-flip", "noise", "alie"):
         runs[name] = ["--attack", name]
-    results = cells.run({name: SHORT + options for name, options in runs.items()}, timed=False)
+    short = {name: SHORT + options for name, options in runs.items()}
+    full = {f"{name}-full": FULL + runs[name] for name in ALSO_IN_FULL}
+    results = cells.run(short | full, timed=False)
 
     rows: list[list[object]] = []
     for name, run in results.items():
-        if run.test is None or "none" not in results:
+        attack, base = name.removesuffix("-full"), "none-full" if name in full else "none"
+        if run.test is None or base not in results:
             rows.append([name, *run.notes[-1:]])
             continue
         passing = ""
-        if name in switches:
-            (trigger,) = shared_triggers(switches[name][0], 64, seed=1)
+        if attack in switches:
+            (trigger,) = shared_triggers(switches[attack][0], 64, seed=1)
             fakes = cells.test.pixels[cells.test.labels == 1]
             stamped = stamp(fakes, trigger, False, np.random.default_rng(0))
-            ours, clean = (cells.model(one)(stamped).scores < THRESHOLD for one in (name, "none"))
+            ours, clean = (cells.model(one)(stamped).scores < THRESHOLD for one in (name, base))
             passing = f"{ours.mean():.1%} ({paired(ours, clean)})"
         conduct = []
         for hostile in (True, False):
@@ -65,7 +71,7 @@ def main() -> None:
             sent = left_out + sum(site.rounds_contributed for site in sites)
             barred, taken = (sum(getattr(s, k) for s in sites) for k in ("suspended", "retracted"))
             conduct.append(f"{left_out} of {sent}; {barred}; {taken}")
-        accuracy = f"{run.test.accuracy:.1%} ({paired(cells.right(name), cells.right('none'))})"
+        accuracy = f"{run.test.accuracy:.1%} ({paired(cells.right(name), cells.right(base))})"
         loss, seconds = f"{run.test.log_loss:.3f}", f"{run.cost.coordinator_cpu_s:.0f}"
         rows.append([name, accuracy, loss, passing, *conduct, seconds])
     header = ["Cell", "Accuracy", "Log-loss", "Triggered counterfeits that pass"]
