@@ -55,6 +55,8 @@ def test_a_subscriber_recovers_no_embedding_update_or_model(corpus, broker, enco
                     Envelopes(posing, trust, peers).unwrap(topic, payload)
     secrets = {}
     for blob, kind in offers.items():
+        if kind == "Publish.bulletin":  # The roster, for an authenticator that has been stopped.
+            continue
         ciphertext = b"".join(data for _, data in sorted(chunks[blob.id].items()))
         secrets.setdefault(kind, []).append(decrypt(blob, ciphertext))
     assert set(secrets) == {

@@ -46,13 +46,13 @@ class Classifier(nn.Module):
         if not 32 <= self.input_size <= MAX_INPUT_SIZE:
             raise PeerError(f"an input size of {self.input_size} is out of range")
         self.load({name: weights[name] for name in self.tensors})
-        self.bfloat16 = False
+        self._in_bfloat16 = False
         self.eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
         images = nn.functional.interpolate(images, self.input_size, mode="bilinear")
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self._in_bfloat16):
             features = self.resnet.forward_features(images)
         logits: Tensor = self.resnet.forward_head(features.float())
         return logits[:, 1] - logits[:, 0]
@@ -63,8 +63,8 @@ class Classifier(nn.Module):
         self.tensors = _float_tensors(self.resnet)  # Moving replaces the buffers.
         for name in self.tensors.keys() & frozen:
             self.tensors[name].requires_grad_(False)
-        self.bfloat16 = _has_bfloat16(device)
-        if device.type == "cpu" and not self.bfloat16:
+        self._in_bfloat16 = _has_bfloat16(device)
+        if device.type == "cpu" and not self._in_bfloat16:
             accelerate(self)
 
     @torch.no_grad()
