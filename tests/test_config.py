@@ -27,6 +27,7 @@ def test_paths_are_relative_to_the_file(tmp_path, saved):
         (AGENT.replace('state = "state"\n', "").encode(), "missing required field `state`"),
         (('threads = "2"\n' + AGENT).encode(), "threads"),
         (AGENT.replace("/photos", "C:\\new\\bench").encode(), "single quotes"),
+        (AGENT.replace("/photos", "").encode(), "path is empty"),
         (AGENT.replace('"state"', "state").encode(), "line 1"),
         (AGENT.replace("= ", "=\xa0").encode(), r"state =\\xa0"),
         (AGENT.replace("/photos", "~nobody-here/photos").encode(), "no known user"),

@@ -72,6 +72,8 @@ def read_config(path: Path, kind: type[T]) -> T:
     """Read a TOML file. Paths in it are relative to the file, not to the working directory."""
 
     def to_path(_: type, value: Any) -> Path:
+        if value == "":
+            raise ValueError("The path is empty")
         if not isinstance(value, str) or not value.isprintable():
             raise ValueError(
                 f"Expected a path, got {value!r} (put a path with backslashes in 'single quotes')"
