@@ -47,6 +47,15 @@ def test_one_site_that_echoes_itself_is_taken_back_only_if_it_clearly_leans():
         assert echoing(cosines, sites, rounds, leans) == expected
 
 
+@pytest.mark.parametrize(("group", "expected"), [(2, []), (4, SITES[:4])])
+def test_a_faint_echo_counts_only_if_more_than_two_sites_share_it(group, expected):
+    cosines, sites, rounds, leans = history(0, 0, 0, 0)
+    inside = np.isin(sites, SITES[:group])
+    between = np.outer(inside, inside) & np.not_equal.outer(sites, sites)
+    cosines[between], leans[inside] = 7.5 / 4 / 4000**0.5, 0.5
+    assert echoing(cosines, sites, rounds, leans) == expected
+
+
 def test_a_few_honest_sites_are_not_accused_by_chance():
     assert not any(echoing(*history(seed, 0, 0, 0, 7, 6)) for seed in range(200))
 
@@ -58,7 +67,7 @@ def test_updates_that_moved_nothing_do_not_make_the_rest_stand_out():
         assert echoing(cosines, *rest) == []
 
 
-@pytest.mark.parametrize(("deviations", "expected"), [(7, []), (14, [SITES[0], SITES[20]])])
+@pytest.mark.parametrize(("deviations", "expected"), [(10, []), (16, [SITES[0], SITES[20]])])
 def test_sites_with_one_turn_each_need_a_louder_echo(deviations, expected):
     cosines, sites, rounds, leans = history(0, 0, 0, 0, turns=1)
     cosines[0, 20] = cosines[20, 0] = deviations / 4000**0.5

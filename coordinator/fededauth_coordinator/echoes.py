@@ -16,6 +16,8 @@ NEAR = 2
 """Updates fewer rounds apart than this answer much the same model, so they are not compared."""
 FIRST, FURTHER = 6.0, 4.5
 """In standard deviations: what starts a group, and the echo of the group that adds a site."""
+FEW = 8.0
+"""In place of `FIRST`, if the group stays under three sites. A maker's chips can echo that much."""
 _LEAST_ECHO = 3.5
 _LEAN_ALONE = 2.0
 """A few hard images make an honest site echo itself, so one site alone must clearly lean."""
@@ -43,12 +45,15 @@ def echoing(cosines: Array, sites: Sequence[str], rounds: Array, leans: Array) -
     echo[pairs == 1] *= _ONCE
     turns, total = member.sum(0), member.T @ _standardised(leans).clip(-3, 3)
     lean = (total[:, None] + total) / np.sqrt((turns[:, None] + turns) * (1 + own))
-    group = ((echo > _LEAST_ECHO) & (lean > 0) & (echo + lean / 2 > FIRST)).any(1)
+    evidence = np.where((echo > _LEAST_ECHO) & (lean > 0), echo + lean / 2, 0)
+    group = (evidence > FIRST).any(1)
     while group.any():
         joining = ~group & (echo[:, group].sum(1) > FURTHER * np.sqrt(group.sum()))
         if not joining.any():
             break
         group |= joining
+    if group.sum() < 3 and evidence.max() < FEW:
+        return []
     if group.sum() == 1 and lean[group, group] < _LEAN_ALONE:
         return []
     return list(map(str, names[group]))
