@@ -68,9 +68,10 @@ def test_a_subscriber_recovers_no_embedding_update_or_model(corpus, broker, enco
     assert any(np.allclose(vectors[:1], encoder.embed(photos[:1]), atol=1e-3) for vectors in sent)
     assert secrets["Delivery.model"] == [(run / "release/model.onnx").read_bytes()]
 
-    # Without them it holds no piece of any of those, no key, no photo and no word of a tag.
+    # Without them it holds no piece of any of those, no key, no photo, no word of a tag or list.
     wire = b"".join(payload for _, payload in heard)
     needles = [b'"dtype"', b"class_counts", b"verified", photos[0].tobytes()[6000:6024]]
+    needles += [b"roster/1", b"tag-list/1"]
     needles += [blob.key for blob in offers]
     for data in (data for of_kind in secrets.values() for data in of_kind):
         needles += [data[at : at + PIECE] for at in range(0, len(data) - PIECE, len(data) // 4)]

@@ -174,9 +174,7 @@ def test_a_role_that_missed_the_roster_gets_it_from_the_other(federation, broker
     parties, stations = [*map(federation.party, federation.trust.daemons)], []
     for party in parties:
         (party.folder / "spool").mkdir()
-        stations.append(
-            Station(party, broker, MonitoringSettings(), agree, lambda: Status(""), list)
-        )
+        stations.append(Station(party, broker, MonitoringSettings(), agree, lambda: Status("")))
 
     async def script():
         await until(lambda: all("lab-new" in party.envelopes.peers for party in parties))

@@ -18,13 +18,12 @@ from fededauth_authenticator.findings import Finding
 from fededauth_authenticator.ledger import Ledger, Request
 from fededauth_authenticator.review import Approval
 from fededauth_authenticator.screen import Screen
-from fededauth_broker.endpoint import MAX_REPEAT
-from fededauth_broker.station import Station, publish
+from fededauth_broker.station import Station
 from fededauth_broker.tasks import race
 from fededauth_protocol.errors import PeerError
 from fededauth_protocol.events import TermsSet
 from fededauth_protocol.identity import Identity
-from fededauth_protocol.lists import Roster, TagList
+from fededauth_protocol.lists import Roster
 from fededauth_protocol.messages import (
     MAX_SITE_IMAGES,
     Content,
@@ -34,7 +33,7 @@ from fededauth_protocol.messages import (
     Submission,
     Terms,
 )
-from fededauth_protocol.names import AUTHENTICATOR, COORDINATOR, RESERVED
+from fededauth_protocol.names import AUTHENTICATOR, RESERVED
 from fededauth_protocol.party import Party
 from fededauth_protocol.signed import sign
 from fededauth_protocol.tags import RENEW_AFTER, Refusal, Tag, verify_tag
@@ -43,7 +42,6 @@ from fededauth_protocol.tensors import Array, require_layout, unpack
 log = logging.getLogger(__name__)
 
 _WEEK = 7 * 86400
-_RESEND_SECONDS = 60
 
 
 class Authenticator:
@@ -66,17 +64,13 @@ class Authenticator:
         self._ledger.issue_tag_list(config.list_days)
         self._judging = asyncio.Lock()
         self._submitting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._listed = asyncio.Event()
-        self._delivered = 0
-        self._station = Station(
-            party, config.broker, config.monitoring, self._answer, self._status, self._listed.set
-        )
+        self._station = Station(party, config.broker, config.monitoring, self._answer, self._status)
         self.endpoint = self._station.endpoint
         log.info("Ready to screen, with the encoder %s", self._encoder.digest)
 
     async def run(self) -> NoReturn:
         with closing(self._ledger), self.endpoint.blobs.offer(self._encoder.onnx) as self._offer:
-            await race(self._station.run(), self._issue_lists(), self._deliver_lists())
+            await race(self._station.run(), self._issue_lists())
 
     async def _issue_lists(self) -> NoReturn:
         """An auditor revokes from another process."""
@@ -85,26 +79,8 @@ class Authenticator:
             self._station.refresh()
             await asyncio.sleep(0.25)
 
-    async def _deliver_lists(self) -> NoReturn:
-        """Again and again, since the coordinator may have been restored from a backup."""
-
-        async def deliver() -> None:
-            try:
-                if held := self._party.held(TagList, name := self._party.name):
-                    await publish(self.endpoint, COORDINATOR, self._party.bulletin(name))
-                    self._delivered = held.serial
-            except PeerError as error:
-                log.warning("The coordinator did not take the tag list: %s", error)
-                await asyncio.sleep(MAX_REPEAT)
-            else:
-                await asyncio.sleep(_RESEND_SECONDS)
-
-        while True:
-            self._listed.clear()
-            await race(deliver(), self._listed.wait())
-
     def _status(self) -> Status:
-        roster, held = self._party.held(Roster), self._party.held(TagList, self._party.name)
+        roster = self._party.held(Roster)
         verdicts, on_hold, missing = self._ledger.verdicts(), self._ledger.on_hold(), {}
         for site in filter(self._is_ours, roster.sites if roster else ()):
             if roster and site in roster.revoked:
@@ -114,8 +90,6 @@ class Authenticator:
             elif site in on_hold:
                 missing[site] = "its tags are revoked"
         warnings = [] if roster else [f"There is no roster. {Roster.REMEDY}"]
-        if held and held.serial != self._delivered:
-            warnings.append(f"The coordinator has not yet confirmed tag list {held.serial}")
         busy = sum(lock.locked() for lock in self._submitting.values())
         activity = f"Screening {busy} sites" if busy else "Waiting for sites to screen"
         return Status(activity, tuple(warnings), missing, {"sites_screened": len(verdicts)})

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import islice
 from typing import NoReturn
 
@@ -12,13 +11,14 @@ import msgspec
 from msgspec.structs import replace
 
 from fededauth_broker.address import BrokerAddress
+from fededauth_broker.delivery import deliveries
 from fededauth_broker.endpoint import Endpoint, Handler
 from fededauth_broker.monitoring import Monitor, MonitoringSettings
 from fededauth_broker.tasks import race
 from fededauth_protocol.errors import PeerError
-from fededauth_protocol.lists import MAX_BULLETIN_BYTES, Bulletin, Roster
+from fededauth_protocol.lists import MAX_BULLETIN_BYTES, Bulletin
 from fededauth_protocol.messages import Content, Done, Inquiry, Ping, Pong, Publish, Status
-from fededauth_protocol.names import AUTHENTICATORS, COORDINATOR, OPERATOR, ROLES
+from fededauth_protocol.names import AUTHENTICATORS, OPERATOR, ROLES
 from fededauth_protocol.party import Party
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Station:
         settings: MonitoringSettings,
         handler: Handler,
         describe: Callable[[], Status],
-        on_change: Callable[[], None],
+        on_change: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_change` is called once the party's keys, trust or lists have changed."""
         self._party, self._handler = party, handler
@@ -43,42 +43,25 @@ class Station:
         self.endpoint = Endpoint(party, address, party.folder / "spool", self._answer)
         self._monitor = Monitor(party, settings, self._status, self._counters)
         self._interval = 0.5 if party.name in ROLES else 3.0
-        self._changed = asyncio.Event()
+        self._deliveries = deliveries(party, self.endpoint)
 
     async def run(self) -> NoReturn:
         monitoring = self._monitor.run(2 * self._interval)
-        await race(self.endpoint.run(), self._follow(), self._pass_roster_on(), monitoring)
+        sending = (delivery.run() for delivery in self._deliveries)
+        await race(self.endpoint.run(), self._follow(), monitoring, *sending)
 
     def refresh(self) -> None:
         self._party.refresh()
         if self._party.version != self._version:
             self._version = self._party.version
-            self._changed.set()
+            for delivery in self._deliveries:
+                delivery.refresh()
             self._on_change()
 
     async def _follow(self) -> NoReturn:
         while True:
             await asyncio.sleep(self._interval)
             self.refresh()
-
-    async def _pass_roster_on(self) -> NoReturn:
-        """A role that was away when the operator sent it would not know the new sites."""
-        party = self._party
-        screening = [one.name for one in party.trust.authenticators]
-        peers = screening if party.name == COORDINATOR else [COORDINATOR]
-
-        async def tell(peer: str) -> None:
-            with suppress(PeerError):  # It holds a newer one.
-                await publish(self.endpoint, peer, party.bulletin())
-
-        async def tell_all() -> None:
-            if party.name in ROLES and party.held(Roster):
-                await asyncio.gather(*map(tell, peers))
-            await self._changed.wait()
-
-        while True:
-            self._changed.clear()
-            await race(tell_all(), self._changed.wait())
 
     async def _answer(self, sender: str, request: Content) -> Content:
         match request:
@@ -107,6 +90,7 @@ class Station:
             warnings.append(f"No connection to the broker at {link.address}: {link.problem}")
         if muted := sorted(self.endpoint.muted):
             warnings.append(f"Not listening to {', '.join(muted[:20])}, for sending too much")
+        warnings += [line for delivery in self._deliveries for line in delivery.warnings()]
         figures = {"connected": link.connected.is_set(), "epoch": self._party.trust.epoch}
         return replace(
             status,
@@ -120,9 +104,3 @@ class Station:
             "received_bytes_total": self.endpoint.link.bytes_received,
             "dropped_messages_total": sum([*self.endpoint.dropped.values()]),
         }
-
-
-async def publish(endpoint: Endpoint, peer: str, bulletin: Bulletin) -> None:
-    """Returns once the peer has stored the list."""
-    with endpoint.blobs.offer(msgspec.json.encode(bulletin)) as offer:
-        await endpoint.ask(peer, Publish(offer.to(peer)), Done)
