@@ -60,6 +60,13 @@ def locate(file: Path) -> Located:
     return Located(name, file, read_config(file, CONFIGS[role_of(name)]))
 
 
+def locate_own(file: Path, state: Path) -> Located:
+    """For a config that a command would write for the party in `state`, were it not there."""
+    if (located := locate(file)).config.state.resolve() != state.resolve():
+        raise InputError(f"{file} is another party's. Give --config this one's, or a new name.")
+    return located
+
+
 def config_files(given: list[Path] | None) -> list[Path]:
     """Without any, the configs of the usual names in the working folder."""
     usual = [Path(f"{role}.toml") for role in CONFIGS]

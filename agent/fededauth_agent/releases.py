@@ -70,17 +70,16 @@ class Releases:
             return self.standing(read_release(Path(which), self.trust))
         held = self._held()
         if which is None:
-            held = [one for one in held if one[1].model not in self._withdrawn][:1]
-        else:
-            start = "sha256:" + which.lower().removeprefix("sha256:")
-            by_digest = [one for one in held if len(start) > 12 and one[1].model.startswith(start)]
-            held = [one for one in held if str(one[1].rounds) == which] or by_digest
-        if which is None and not held:
-            lack = "only withdrawn releases" if self._held() else "no release yet"
+            if standing := [one for one in held if one[1].model not in self._withdrawn]:
+                return self._load(*standing[0])
+            lack = "only withdrawn releases" if held else "no release yet"
             raise InputError(f"{self._state} holds {lack}. Run the agent until a new one comes.")
-        if len(held) != 1:
+        start = "sha256:" + which.lower().removeprefix("sha256:")
+        by_digest = [one for one in held if len(start) > 12 and one[1].model.startswith(start)]
+        named = [one for one in held if str(one[1].rounds) == which] or by_digest
+        if len(named) != 1:
             raise InputError(f"{which!r} is not a folder, or one of `fededauth release list`.")
-        return self.standing(self._load(*held[0]))
+        return self.standing(self._load(*named[0]))
 
     def pinned(self) -> Loaded:
         """The first use pins the newest. After that, only `adopt` changes it."""

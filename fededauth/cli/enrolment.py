@@ -130,12 +130,10 @@ def _new_config(
 
 def _require_fitting(config: Path, state: Path, images: Path | None, proxy: str | None) -> None:
     """A config may have been edited, so it is never written again."""
-    from fededauth.parties import IMAGE_KEYS, locate
+    from fededauth.parties import IMAGE_KEYS, locate_own
     from fededauth_broker.server import BrokerConfig
 
-    own = (located := locate(config)).config
-    if own.state.resolve() != state.resolve():
-        raise InputError(f"{config} is another party's. Give --config this one's, or a new name.")
+    own = (located := locate_own(config, state)).config
     if isinstance(own, BrokerConfig):
         return
     if images and getattr(own, key := IMAGE_KEYS[located.role]).resolve() != images.resolve():

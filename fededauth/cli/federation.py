@@ -44,7 +44,7 @@ def create(
     classes: Classes = None,
 ) -> None:
     """Found a federation from the requests of its authenticators, coordinator and broker."""
-    from fededauth.parties import locate
+    from fededauth.parties import locate_own
     from fededauth_broker.address import BrokerAddress
     from fededauth_protocol.certificates import CA_FILE, TLS_FILE, read_certificate
     from fededauth_protocol.enrolment import require_own_folder
@@ -61,8 +61,8 @@ def create(
         raise InputError("With a broker's request, give an mqtts:// URL and no --broker-ca.")
     if broker_ca:
         read_certificate(broker_ca)
-    if config.exists() and locate(config).config.state.resolve() != state.resolve():
-        raise InputError(f"{config} is another party's. Name a new file with --config.")
+    if config.exists():
+        locate_own(config, state)
     require_own_folder(state)
     subject = subject_from(image_size, classes)
     trust = found(state, name, [roles[one] for one in screening], roles[COORDINATOR], subject)
@@ -223,7 +223,7 @@ def _approve(requests: "list[Request]", config: Path, *, offline: bool, lost_key
 @contextmanager
 def _changing(config: Path, *, offline: bool) -> "Iterator[tuple[Register, OperatorConfig]]":
     """Afterwards the roster is signed, any grants are written, and the roles are told."""
-    from fededauth_broker import station
+    from fededauth_broker import delivery
     from fededauth_broker.visit import ask_each
     from fededauth_protocol.certificates import read_certificates
     from fededauth_protocol.files import write_json
@@ -246,7 +246,7 @@ def _changing(config: Path, *, offline: bool) -> "Iterator[tuple[Register, Opera
         register.party,
         address,
         register.trust.daemons,
-        lambda endpoint, peer: station.publish(endpoint, peer, bulletin),
+        lambda endpoint, peer: delivery.publish(endpoint, peer, bulletin),
     )
     for role in (role for role, error in answers.items() if error is None):
         print(f"The {role} has it.")

@@ -20,6 +20,4 @@ def measure_alone(own: ImageSet, test: ImageSet, settings: TrainingSettings) -> 
         recipe = settings.recipe(turn / turns, len(own), turn)
         delta = trainer.train(weights, own.pixels, own.labels, recipe)
         weights = {name: tensor + delta[name] for name, tensor in weights.items()}
-    network = Classifier(frozen | weights)
-    network.prepare(frozen | weights)
-    return measure(test.labels, network.scores(test.pixels))
+    return measure(test.labels, Classifier(frozen | weights).scores(test.pixels))
