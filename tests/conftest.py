@@ -117,7 +117,7 @@ def golden(corpus):
 
 @pytest.fixture(scope="session")
 def released(pretrained, trained, corpus, tmp_path_factory):
-    return Released(tmp_path_factory.mktemp("released"), pretrained[0], trained, corpus)
+    return Released(tmp_path_factory.mktemp("released"), pretrained, trained, corpus)
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ from parties import Federation
 
 
 class Released:
-    def __init__(self, folder, frozen, weights, corpus):
+    def __init__(self, folder, pretrained, weights, corpus):
         self.federation = Federation(folder, ["lab-a"])
-        self._frozen, self._corpus = frozen, corpus
+        self._pretrained, self._corpus = pretrained, corpus
         self.record, self.model = self.make(weights, images="golden")
         self.detector = Detector.of(self.record, self.model)
         self.folder, self.trust = folder / "release", folder / "lab-a/trust.json"
@@ -34,7 +34,9 @@ class Released:
         )
         validation, trust = Validation(config.validation, Subject()), self.federation.trust
         head = Signed("", b"")
-        return make_release(config, trust, validation, self._frozen, weights, 5, head, last_good)
+        return make_release(
+            config, trust, validation, *self._pretrained, weights, 5, head, last_good
+        )
 
     def signed(self, model, **changes):
         record = replace(self.record, model=digest_of(model), **changes)

@@ -1,18 +1,15 @@
 """Give a trained classifier what inspection needs: a gate for unusable photos, and thresholds."""
 
-import warnings
-
 import numpy as np
 from msgspec.structs import replace
 from scipy import optimize
-from sklearn.linear_model import LogisticRegression
 
-from fededauth_coordinator import mishaps
+from fededauth_coordinator.usability import add_flaw_odds
 from fededauth_models.classifier import Classifier
-from fededauth_models.detector import FLAWS, Detector, Readings, score_of
+from fededauth_models.detector import Detector, Readings, score_of
 from fededauth_models.folders import ImageSet
-from fededauth_models.graph import FEATURES, backbone, with_gate
-from fededauth_models.runtime import OnnxModel
+from fededauth_models.graph import Graph
+from fededauth_models.scorer import scorer_model
 from fededauth_protocol.release import Scoring, Views
 from fededauth_protocol.tensors import Array
 
@@ -24,35 +21,23 @@ LEAST_SUSPECT, MOST_CAUGHT = 0.95, 0.6
 """Of the counterfeits. That tail is not normal: a few sound parts have real scratches or dirt,
 too few for a validation set to show, and each sends its lot to review."""
 LEAST_UNUSABLE, MOST_REFUSED = 1.0, 0.025
-_FEWEST, _MOST = 40, 200
-_MIX = {"blank": 0.4, "blurred": 1.2, "glare": 0.6, "unfamiliar": 1.6}
-"""Examples of each flaw, for each usable photo."""
-_FAR = 1.5
-"""Times the distance of the furthest usable example."""
+_MOST, _RANGE_IMAGES = 400, 32
 
 
 def export(
-    network: Classifier, watched: ImageSet, random: np.random.Generator, threads: int
+    network: Classifier,
+    pretrained: Classifier,
+    watched: ImageSet,
+    random: np.random.Generator,
+    threads: int,
 ) -> bytes:
-    """The gate is a logistic regression that tells the watched images from spoilt copies."""
+    """The ONNX file that a `Detector` runs."""
     pixels = watched.pixels[random.permutation(len(watched))[:_MOST]]
-    model, count = backbone(network, pixels), max(len(pixels), _FEWEST)
-    groups = [np.concatenate([pixels, mishaps.reshoot(pixels, count, mishaps.usable, random)])]
-    for flaw in FLAWS:
-        change = mishaps.MISHAPS[flaw]
-        groups.append(mishaps.reshoot(pixels, round(_MIX[flaw] * count), change, random))
-    kinds = np.repeat(range(len(groups)), [len(group) for group in groups])
-    run = OnnxModel(model, pixels.shape[1], threads)
-    features = run(np.concatenate(groups))[:, :FEATURES].astype(float)
-    mean, scale = features.mean(0), features.std(0) + 0.01
-    with warnings.catch_warnings(action="ignore"):
-        fit = LogisticRegression(C=0.1, max_iter=300).fit((features - mean) / scale, kinds)
-    weight = ((fit.coef_[1:] - fit.coef_[0]) / scale).T
-    bias = fit.intercept_[1:] - fit.intercept_[0] - mean @ weight
-    usable = features[kinds == 0]
-    centre, spread = usable.mean(0), usable.std(0) + 0.1
-    furthest = np.linalg.norm((usable - centre) / spread, axis=1).max()
-    return with_gate(model, weight, bias, centre, spread * _FAR * max(furthest, 1))
+    graph = Graph("evidence", pixels.shape[1])
+    scores = graph.include(scorer_model(network, pixels[:_RANGE_IMAGES]))
+    graph.add("Concat", add_flaw_odds(graph, pretrained, pixels, random, threads), scores, axis=1)
+    model: bytes = graph.model().SerializeToString()
+    return model
 
 
 def calibrate(

@@ -65,6 +65,11 @@ class Ledger(AuditedState):
         checkpoint = last[1] if done else start or last[1]
         return Position(self.last_round(), done, last[0], checkpoint, *outcome)
 
+    def start(self) -> Digest:
+        """The pretrained checkpoint, which is always kept."""
+        (digest,) = self.column("SELECT checkpoint FROM rounds WHERE number = 0")
+        return str(digest)
+
     def last_round(self) -> int:
         return self.column(history.LAST_ROUND)[0] or 0
 

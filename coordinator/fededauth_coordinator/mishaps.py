@@ -22,6 +22,8 @@ def usable(image: Array, random: Generator) -> Array:
 
 def blank(image: Array, random: Generator) -> Array:
     """An empty stage, or a chip that is far too dark or too bright to see."""
+    if random.random() < 0.25:
+        return np.asarray(image * random.uniform(0.005, 0.05))
     grey = random.choice([random.uniform(0, 255), 0, 255], p=[0.7, 0.15, 0.15])
     colour = grey + random.normal(0, random.choice([0, 5, 50]), 3)
     trace = (image - image.mean((0, 1))) * random.uniform(0, 0.03) * random.integers(2)
@@ -31,10 +33,10 @@ def blank(image: Array, random: Generator) -> Array:
 def blurred(image: Array, random: Generator) -> Array:
     """Out of focus, or shaken."""
     scale = len(image) / 64
-    if random.random() < 0.45:
+    if random.random() < 0.35:
         return _smooth(image, scale * np.exp(random.uniform(np.log(1.5), np.log(6))))
     angle = random.choice([0, np.pi / 2, random.uniform(0, np.pi)])
-    reach = scale * random.uniform(4, 10)
+    reach = scale * np.exp(random.uniform(np.log(3.5), np.log(11)))
     kernel = np.zeros((2 * round(reach) + 1,) * 2)
     path = np.outer([np.sin(angle), np.cos(angle)], np.linspace(-reach, reach, 99))
     np.add.at(kernel, tuple(np.rint(path + round(reach)).astype(int)), 1 / 99)
@@ -59,7 +61,7 @@ def glare(image: Array, random: Generator) -> Array:
 
 def unfamiliar(image: Array, random: Generator) -> Array:
     """Not one chip that fills the picture."""
-    scenes = (*2 * (_shapes, _clouds, _crowd), _shapes, _pattern, _distant, _page)
+    scenes = (*2 * (_shapes, _clouds, _crowd, _crowd), _shapes, _pattern, _distant, _page)
     return scenes[random.integers(len(scenes))](image, random)
 
 
@@ -74,9 +76,12 @@ MISHAPS: dict[Flaw, Callable[[Array, Generator], Array]] = {
 def reshoot(
     pixels: Pixels, count: int, change: Callable[[Array, Generator], Array], random: Generator
 ) -> Pixels:
-    """With the same noise and compression whatever the change, so that these tell nothing."""
+    """With the same noise and compression whatever the change, so that these tell nothing.
+
+    The photos take turns, in their order.
+    """
     shots = []
-    for row in np.resize(random.permutation(len(pixels)), count):
+    for row in np.arange(count) % len(pixels):
         scene = change(np.rot90(pixels[row], int(random.integers(4))).astype(float), random)
         noise = random.choice([0, 0, 1, 2, 4, 8 if change is blank else 3])
         shot, file = _picture(random.normal(scene, noise)), io.BytesIO()
@@ -148,21 +153,33 @@ def _pattern(image: Array, random: Generator) -> Array:
 
 def _crowd(image: Array, random: Generator) -> Array:
     """Many parts, as in a tray, or on a board with its tracks, pads and print."""
-    masks = ((20, 105, 55), (70, 110, 65), (25, 70, 140), (45, 45, 45), (140, 35, 35))
-    board = random.normal(masks[random.integers(len(masks))], 12) * random.uniform(0.7, 1.4)
-    ground = _colours(1, random)[0] if random.random() < 0.25 else board
-    canvas = _picture(ground + (_shapes(image, random) - 128) * random.uniform(0, 0.5))
+    masks = ((20, 105, 55), (70, 110, 65), (25, 70, 140), (140, 35, 35), *2 * [(45, 45, 45)])
+    board = random.normal(masks[random.integers(len(masks))], 12) * random.uniform(0.6, 1.4)
+    ground = _colours(1, random)[0] if random.random() < 0.2 else board
+    canvas = _picture(ground + (_shapes(image, random) - 128) * random.uniform(0, 0.4))
     pen = ImageDraw.Draw(canvas := canvas.resize((192, 192)))
-    for _ in range(random.integers(10, 120)):
-        start, shine = random.uniform(0, 192, 2), (int(random.integers(120, 240)),) * 3
+    metal = random.uniform(120, 250)
+    for _ in range(random.integers(15, 130)):
+        start, shine = random.uniform(0, 192, 2), (int(metal * random.uniform(0.6, 1)),) * 3
         end = start + random.integers(-1, 2, 2) * random.uniform(5, 60)
         pen.line([*start, *end], tuple((ground * 1.4).astype(int)), 2)
-        if random.random() < 0.5:
-            pen.rounded_rectangle([*end, *(end + random.uniform(2, 12, 2))], 3, shine)
+        pad = random.uniform(2, 10, 2)
+        pitch = random.permutation([pad.max() * random.uniform(1.3, 2), 0])
+        for corner in end + np.outer(range(random.choice([0, 1, 1, 2, 2, 4, 8])), pitch):
+            pen.rounded_rectangle([*corner, *(corner + pad)], 3, shine)
+        if random.random() < 0.1:
+            pen.circle(start.tolist(), random.uniform(4, 14), "black", shine, 4)
     for _ in range(random.integers(2, 14)):
-        sides = np.exp(random.uniform(np.log(8), np.log(75), 2)).astype(int)
-        canvas.paste(_picture(image).resize(sides.tolist()), random.integers(-10, 180, 2).tolist())
-    return np.asarray(canvas.resize(image.shape[:2]))
+        sides = np.exp(random.uniform(np.log(8), np.log(100), 2)).astype(int)
+        place = random.integers(-10, 170, 2)
+        canvas.paste(_picture(image).resize(sides.tolist()), place.tolist())
+        if random.random() < 0.5:
+            pen.rectangle([*place, *(place + sides)], None, (int(metal),) * 3, 3)
+    if random.random() < 0.2:
+        surround = (int(np.clip(random.normal(128, 200), 0, 255)),) * 3
+        canvas = canvas.rotate(random.uniform(0, 90), expand=True, fillcolor=surround)
+    tint = random.uniform(0.75, 1.15, 3)
+    return np.asarray(np.asarray(canvas.resize(image.shape[:2])) * tint)
 
 
 def _distant(image: Array, random: Generator) -> Array:

@@ -31,6 +31,7 @@ def make_release(
     trust: Trust,
     validation: Validation,
     frozen: Tensors,
+    start: Tensors,
     weights: Tensors,
     rounds: int,
     head: Signed,
@@ -38,7 +39,10 @@ def make_release(
     *,
     alarmed: bool = False,
 ) -> tuple[Release, bytes]:
-    """It is validated as the very ONNX file that labs will run."""
+    """It is validated as the very ONNX file that labs will run.
+
+    `start` is the weights before any training.
+    """
     search, defences = None, config.defences
     random = np.random.default_rng([config.rounds.seed, rounds])
     weights = _with_fitting_statistics(validation.watched, frozen, weights)
@@ -48,7 +52,7 @@ def make_release(
     # Int8 cannot show NaN, so these are looked for before the export.
     if not np.isfinite(network.logits(images.pixels)).all():
         raise _failed(rounds, "some of its scores are not numbers", last_good)
-    model = export(network, validation.watched, random, config.threads)
+    model = export(network, Classifier(frozen | start), validation.watched, random, config.threads)
     scoring, readings = calibrate(model, images, config.release.views, config.threads)
     failure = _too_weak(images.labels, readings.scores, config.release.min_accuracy)
     if last_good and not failure:

@@ -192,7 +192,7 @@ class Training:
         await self._watch(number)
         kept, trust = ledger.kept_updates(), ledger.party.trust
         last_good, head = history.latest_release(ledger.folder), ledger.head()
-        offended = ledger.has_offences()
+        offended, start = ledger.has_offences(), ledger.start()
 
         def prepare() -> tuple[str, list[str], Release | str]:
             whole = (one for one in kept if ledger.blobs.holds(one[4]))
@@ -206,9 +206,10 @@ class Training:
             )
             checkpoint = ledger.blobs.put(pack(weights))
             earlier = Detector.of(*read_release(last_good, trust)[1:]) if last_good else None
+            pretrained = unpack(ledger.blobs.get(start))
             try:
                 record, model = make_release(
-                    *(self._config, trust, self._validation, self.frozen, weights),
+                    *(self._config, trust, self._validation, self.frozen, pretrained, weights),
                     *(number, head, earlier),
                     alarmed=bool(retracted) or offended,
                 )
