@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from benches import GROUNDS, on_bench
 from fededauth_models.folders import read_folder
@@ -52,6 +52,15 @@ def test_a_chip_is_found_on_a_bench(ground, tilt):
 def test_a_chip_that_fills_the_photo_is_not_cropped_to_its_marking():
     for seed in range(20):
         assert read(face(seed).resize((400, 300))).corners is None
+
+
+@pytest.mark.parametrize("marking", ["MB7055", "HD74LS02P", "NEC JAPAN\nD43100-70L\n9815B0003"])
+@pytest.mark.parametrize("height", [8, 10, 12])
+def test_a_bold_marking_is_not_taken_for_a_chip(marking, height):
+    chip = Image.new("RGB", (96, 96), (50, 48, 52))
+    style = {"font_size": height, "stroke_width": 0.6, "spacing": 0, "anchor": "mm"}
+    ImageDraw.Draw(chip).multiline_text((48, 48), marking, (190, 190, 180), **style)
+    assert read(chip.resize((400, 400), Image.Resampling.LANCZOS)).corners is None
 
 
 def test_leads_are_not_taken_for_ground():

@@ -17,7 +17,7 @@ _TRIES = 3
 _DEVIATIONS, _LEAST_NOISE = 4.0, 2.5
 _FILL = 0.55
 """A row or column belongs to the chip if this share of it stands out. Leads fall short of it."""
-_SOLID = 0.82
+_SOLID, _OUTLINED = 0.82, 0.13
 _LARGEST, _SHORTEST = 0.85, 16
 """Of the photo's area; and in its pixels."""
 _LEVEL = 1.2
@@ -174,9 +174,9 @@ def _gain(fitted: tuple[float, Frame]) -> float:
 
 
 def _is_outlined(image: Image.Image, frame: Frame) -> bool:
-    """A chip ends in four straight, sudden steps to a calm ground.
+    """A chip is an even face that ends in four straight, sudden steps to a calm ground.
 
-    A blot or a block of text, on a chip that fills the photo, does not.
+    A blot or a block of text, on a chip that fills the photo, falls short in several of these.
     """
     box = frame.bounds(image, 0.3 * max(frame.width, frame.height))
     factor = max(1, int(min(frame.width, frame.height) / 64))
@@ -192,13 +192,17 @@ def _is_outlined(image: Image.Image, frame: Frame) -> bool:
 
     def difference(outer: slice, inner: slice) -> Array:
         change = sides[:, inner].mean(1) - sides[:, outer].mean(1)
-        return np.asarray(np.linalg.norm(change, axis=-1).mean(1))
+        return np.asarray(1e-3 + np.linalg.norm(change, axis=-1))
 
     steps, contrasts = difference(np.s_[13:15], np.s_[17:19]), difference(np.s_[4:10], np.s_[20:])
-    ground = sides[:, :4]
+    ground, step = sides[:, :4], steps.mean(1)
     unrest = np.median(np.linalg.norm(ground - np.median(ground, (1, 2), keepdims=True), axis=-1))
-    is_sudden = np.sort(steps / (1 + contrasts))[1] > 0.6
-    return bool(steps.min() > (4 if is_sudden else 14) * (1 + unrest))
+    face = np.linalg.norm(pixels[18:78, 18:78] - np.median(ground, (0, 1, 2)), axis=-1)
+    clear = min(1, step.min() / (10 + 10 * unrest))
+    sudden = min(1, np.sort(step / (1 + contrasts.mean(1)))[1])
+    straight = max(0.5, np.sort(np.quantile(steps, 0.2, axis=1) / step)[2])  # Leads are not.
+    even = np.quantile(face, 0.2) / (1 + np.quantile(face, 0.8))
+    return bool(clear * sudden * straight * even > _OUTLINED)
 
 
 def _best_run(gains: Array, through: int) -> slice:
