@@ -38,7 +38,15 @@ def _cut_from(scenes: list[Image.Image]) -> Spoiler:
     return cut
 
 
-def spoilers(boards: list[Path]) -> dict[str, Spoiler]:
+def _open_small(file: Path) -> Image.Image:
+    """On white where it is transparent."""
+    image = Image.open(file).convert("RGBA")
+    image.thumbnail((800, 800))
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def spoilers(scenes: list[Path]) -> dict[str, Spoiler]:
+    """Each folder in `scenes` holds photos of something else, and makes one more kind."""
     everyday = [*map(Image.fromarray, load_sample_images().images)]
     everyday.append(Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     kinds: dict[str, Spoiler] = {
@@ -53,15 +61,13 @@ def spoilers(boards: list[Path]) -> dict[str, Spoiler]:
         "noise": lambda chip, random: random.integers(0, 256, (*chip.size, 3)),
         "everyday photos": _cut_from(everyday),
     }
-    if boards:
-        kinds["circuit boards"] = _cut_from(
-            [Image.open(one).convert("RGB").reduce(4) for one in boards]
-        )
+    for folder in scenes:
+        kinds[folder.name] = _cut_from([*map(_open_small, sorted(folder.iterdir()))])
     return kinds
 
 
-def spoil(pixels: np.ndarray, boards: list[Path], seed: int) -> Iterator[tuple[str, np.ndarray]]:
+def spoil(pixels: np.ndarray, scenes: list[Path], seed: int) -> Iterator[tuple[str, np.ndarray]]:
     random = np.random.default_rng(seed)
-    for name, spoiler in spoilers(boards).items():
+    for name, spoiler in spoilers(scenes).items():
         spoilt = np.stack([spoiler(Image.fromarray(image), random) for image in pixels])
         yield name, spoilt.clip(0, 255).round().astype(np.uint8)

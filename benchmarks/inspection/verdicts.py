@@ -19,6 +19,7 @@ from fededauth_models.folders import read_folder
 from fededauth_protocol.subject import Subject
 from fededauth_simulation.cameras import Camera
 from fededauth_simulation.splits import read_makers
+from strangers import STRANGERS
 from unusable import spoil
 
 LOT, LOTS, CAMERAS, SPOILT = 119, 2000, 4, 100
@@ -44,7 +45,8 @@ class Bench:
         assessed = found.verdict != "cannot-assess"
         right = (found.score >= 0.5) == labels
         suspect = found.verdict == "suspect"
-        shares = (right[assessed], ~assessed, suspect[labels == 0], suspect[labels == 1])
+        flagged = (found.score >= 0.5)[assessed & (labels == 0)]
+        shares = (right[assessed], ~assessed, flagged, suspect[labels == 0], suspect[labels == 1])
         self.figures[f"Parts: {name}"] = [share.mean() for share in shares]
 
     def lots(self, name: str, pools: list[tuple[np.ndarray, np.ndarray]], *, again: bool) -> None:
@@ -61,14 +63,23 @@ class Bench:
                 tally[judge_lot(counts, limits)] += 1
             self.figures[f"Lots: {name}, {kind}"] = [tally[one] / LOTS for one in VERDICTS]
 
-    def measure(self, pixels: np.ndarray, makers: np.ndarray, boards: list[Path]) -> None:
-        labels, random, pictures = self._labels, self._random, Image.fromarray
-        plain = self.judge(map(pictures, pixels))
-        self.parts("as they are", plain, labels)
-        self.lots("mixed", [(plain.verdict, labels)], again=False)
+    def measure(self, pixels: np.ndarray, makers: np.ndarray, scenes: list[Path]) -> None:
+        plain = self.judge(map(Image.fromarray, pixels))
+        self.parts("as they are", plain, self._labels)
+        self.lots("mixed", [(plain.verdict, self._labels)], again=False)
+        self._under_cameras(pixels, makers)
+        self._on_benches(pixels)
+        third = slice(len(pixels) // 3)
+        self._in_other_forms(pixels[third], self._labels[third], plain[third])
+        some = self._random.permutation(pixels)[:SPOILT]
+        for kind, spoilt in spoil(some, scenes, self._random.integers(99)):
+            refused = self.judge(map(Image.fromarray, spoilt)).verdict == "cannot-assess"
+            self.figures[f"Unusable: {kind}"] = [refused.mean()]
 
+    def _under_cameras(self, pixels: np.ndarray, makers: np.ndarray) -> None:
+        labels, random = self._labels, self._random
         shots = [
-            self.judge(map(pictures, Camera.draw(random).photograph(pixels, random)))
+            self.judge(map(Image.fromarray, Camera.draw(random).photograph(pixels, random)))
             for _ in range(CAMERAS)
         ]
         self.parts(
@@ -81,27 +92,30 @@ class Bench:
         each = [rows for rows in each if np.bincount(labels[rows], minlength=2).min() >= 5]
         pools = [(shot.verdict[rows], labels[rows]) for shot in shots for rows in each]
         self.lots("one camera and maker", pools, again=True)
+        for name, shoot in STRANGERS.items():
+            self.parts(name, self.judge(shoot(Image.fromarray(chip)) for chip in pixels), labels)
 
-        third = slice(len(pixels) // 3)
-        self.parts("a third, as they are", plain[third], labels[third])
-        lossy = self.judge(map(pictures, pixels[third]), "jpg")
-        self.parts("that third, as JPEG", lossy, labels[third])
-        moved = np.abs(lossy.score - plain.score[third])
+    def _on_benches(self, pixels: np.ndarray) -> None:
+        photos = (
+            on_bench(chip, GROUNDS[row % len(GROUNDS)], self._random, tilt=30 * (row % 2))
+            for row, chip in enumerate(pixels)
+        )
+        found = self.judge(photos, "jpg")
+        self.parts("on benches", found, self._labels)
+        self.lots("on benches", [(found.verdict, self._labels)], again=False)
+
+    def _in_other_forms(self, pixels: np.ndarray, labels: np.ndarray, plain: np.recarray) -> None:
+        self.parts("a third, as they are", plain, labels)
+        lossy = self.judge(map(Image.fromarray, pixels), "jpg")
+        self.parts("that third, as JPEG", lossy, labels)
+        moved = np.abs(lossy.score - plain.score)
         self.figures["JPEG's change in score: mean, 95th percentile"] = [
             *(moved.mean(), np.quantile(moved, 0.95))
         ]
-        scenes = (
-            on_bench(chip, GROUNDS[row % len(GROUNDS)], random, tilt=30 * (row % 2))
-            for row, chip in enumerate(pixels[third])
-        )
-        self.parts("that third, on benches", self.judge(scenes, "jpg"), labels[third])
         large = (
-            pictures(chip).resize((320, 320), Image.Resampling.LANCZOS) for chip in pixels[third]
+            Image.fromarray(chip).resize((320, 320), Image.Resampling.LANCZOS) for chip in pixels
         )
-        self.parts("that third, enlarged", self.judge(large, "bmp"), labels[third])
-        for kind, spoilt in spoil(random.permutation(pixels)[:SPOILT], boards, random.integers(99)):
-            refused = self.judge(map(pictures, spoilt)).verdict == "cannot-assess"
-            self.figures[f"Unusable: {kind}"] = [refused.mean()]
+        self.parts("that third, enlarged", self.judge(large, "bmp"), labels)
 
 
 def main() -> None:
@@ -112,7 +126,11 @@ def main() -> None:
         "--part", default="test", help="Tune on golden, which no model learns from."
     )
     parser.add_argument(
-        "--boards", type=Path, nargs="*", default=[], help="Photos of whole boards."
+        "--scenes",
+        type=Path,
+        nargs="*",
+        default=[],
+        help="Folders of photos that are not of chips.",
     )
     options = parser.parse_args()
     images = read_folder(options.corpus / options.part, Subject())
@@ -120,8 +138,8 @@ def main() -> None:
     makers = np.array(read_makers(options.corpus / "manifest.csv", files))
     benches = [Bench(run, images.labels, seed) for seed, run in enumerate(options.runs)]
     for bench in benches:
-        bench.measure(images.pixels, makers, options.boards)
-    print("Parts: right if assessed; not assessed; sound but suspect; counterfeit and suspect")
+        bench.measure(images.pixels, makers, options.scenes)
+    print("Parts: right if assessed; not assessed; sound: flagged, suspect; counterfeit: suspect")
     print("Lots:", "; ".join(VERDICTS))
     print("In percent: the mean over the runs, then each run")
     for name in benches[0].figures:
