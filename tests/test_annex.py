@@ -1,6 +1,7 @@
 """A deployed agent's jobs, in a process of their own."""
 
 import asyncio
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -19,8 +20,12 @@ from parties import play, until
 
 
 def annexes():
-    children = psutil.Process().children()
-    return [one for one in children if one.status() == "zombie" or "annex" in str(one.cmdline())]
+    found = []
+    for one in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            if one.status() == "zombie" or "annex" in str(one.cmdline()):
+                found.append(one)
+    return found
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import signal
 import sqlite3
 import sys
 
@@ -20,6 +19,7 @@ from fededauth.cli import (
 )
 from fededauth_protocol.errors import FedEDAuthError, explain
 from fededauth_protocol.logs import start_logging
+from fededauth_protocol.signals import stop_as_on_ctrl_c
 
 app = typer.Typer(
     help="Train one counterfeit-IC detector across labs that share no photos.",
@@ -60,10 +60,7 @@ def main() -> None:
     start_logging("bare")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the terminal's charset.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # All unwind like Ctrl-C. A shell starts background jobs with SIGINT ignored.
-    for name in ("SIGINT", "SIGTERM", "SIGBREAK"):  # The last is how Windows stops a service.
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.default_int_handler)
+    stop_as_on_ctrl_c()
     try:
         app(prog_name="fededauth")
     except (FedEDAuthError, OSError, sqlite3.DatabaseError) as error:

@@ -65,12 +65,11 @@ def run_coordinator(
     from fededauth_coordinator.daemon import Coordinator
     from fededauth_coordinator.dashboard.server import beside_the_coordinator
 
-    async def start() -> None:
-        daemon = Coordinator(settings)
+    async def serve(daemon: Coordinator) -> None:
         with beside_the_coordinator(settings):
             await daemon.run(until)
 
-    _serve(settings.monitoring, start)
+    _serve(settings.monitoring, lambda: serve(Coordinator(settings)))
 
 
 @broker.command("run")

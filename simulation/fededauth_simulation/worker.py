@@ -19,6 +19,7 @@ from fededauth_broker.link import Link
 from fededauth_protocol.errors import FedEDAuthError, ValidationFailedError, explain
 from fededauth_protocol.files import read_config
 from fededauth_protocol.logs import start_logging
+from fededauth_protocol.signals import stop_as_on_ctrl_c
 
 LANES = 2
 """Jobs at a time in a process of agents, since much of a cohort often falls into one."""
@@ -84,7 +85,7 @@ def main() -> None:
     result = Exit()
     links: list[Link] = []
     try:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stop_as_on_ctrl_c()
         threading.Thread(target=_stop_with_parent, daemon=True).start()
         _run(sys.argv[1], [Path(config) for config in sys.argv[2:]], links)
     except KeyboardInterrupt:
