@@ -1,6 +1,6 @@
 # docker build --build-arg EXTRAS=train --tag fededauth .
 # EXTRAS is train for a site, authenticator, coordinator, or empty for the broker and the operator.
-FROM python:3.12-slim-bookworm
+FROM python:3.14-slim-bookworm
 
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends mosquitto \

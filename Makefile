@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 CORPUS ?= ic-corpus
 BIN := .venv/bin
 BENCHMARK := PYTHONPATH="$(CURDIR)/benchmarks/training" $(BIN)/python
@@ -8,8 +8,8 @@ PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+.venv/installed: pyproject.toml .python-version
+	@command -v $(PYTHON) || { echo "$(PYTHON) is not installed. To use another: make PYTHON=PATH"; false; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --editable '.[all,dev]'
 	@# On every core, where pip uses one. Some packages ship files that do not compile.

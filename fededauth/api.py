@@ -3,6 +3,9 @@
 A wrong argument, file or folder raises `InputError`, and a missing extra `SetupError`.
 """
 
+# So that inspect.signature works, though the types of the extras are not imported.
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -36,7 +39,7 @@ def inspect(
     lab: str = "",
     operator: str = "",
     note: str = "",
-) -> "Inspection":
+) -> Inspection:
     """Judge the photos in `folder`, as `fededauth inspect` does. The base install is enough.
 
     Give `model`, a release's folder, and `trust`, a trust.json. An enrolled site gives neither,
@@ -67,7 +70,7 @@ def screen(
     config: PathLike | None = None,
     image_size: int | None = None,
     classes: tuple[str, str] | None = None,
-) -> "list[SiteFinding]":
+) -> list[SiteFinding]:
     """The authenticator's verdict on each image folder, as `fededauth screen` gives it.
 
     `config` is a TOML file with [encoder] and [policy]. It needs the `authenticator` extra.
@@ -85,8 +88,8 @@ def screen(
 
 
 def screen_embeddings(
-    golden: "Embedded", sites: "Mapping[str, Embedded]", *, false_flag_rate: float | None = None
-) -> "list[SiteFinding]":
+    golden: Embedded, sites: Mapping[str, Embedded], *, false_flag_rate: float | None = None
+) -> list[SiteFinding]:
     """Screen another pipeline's embeddings by the published score.
 
     Each set is a pair: an array [image, width], and labels of 0 (sound) or 1. Unlike `screen`, it
@@ -106,7 +109,7 @@ def simulate(
     *,
     agents: int | None = None,
     poisoned: int | None = None,
-    attack: "AttackName | None" = None,
+    attack: AttackName | None = None,
     density: float | None = None,
     triggers: Sequence[PathLike] = (),
     split: Literal["random", "maker"] | None = None,
@@ -121,7 +124,7 @@ def simulate(
     authenticators: int = 1,
     ray: str | None = None,
     progress: bool = False,
-) -> "Summary":
+) -> Summary:
     """Run or resume a whole federation on the corpus `data`, as `fededauth simulate` does.
 
     Arguments mean what the command's options do, and the result is its `summary.json`. The release
@@ -157,7 +160,7 @@ def make_ticket(state: PathLike, context: str, payload: bytes) -> bytes:
     return make_ticket(Path(state), context, payload)
 
 
-def tag_gate(folder: PathLike, context: str) -> "TagGate":
+def tag_gate(folder: PathLike, context: str) -> TagGate:
     """At a server: the check for one round. Its `admit(ticket, payload)` gives the site's tag, or
     raises `PeerError`.
 

@@ -1,21 +1,19 @@
 """How the options of a command or function become checked settings."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from fededauth_protocol.errors import InputError
 
 if TYPE_CHECKING:
     from fededauth_protocol.subject import Subject
 
-T = TypeVar("T")
-
 
 def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def settings_from(kind: type[T], options: dict[str, Any], config: Path | None = None) -> T:
+def settings_from[T](kind: type[T], options: dict[str, Any], config: Path | None = None) -> T:
     """With a config file, `options` are tables whose keys replace the file's."""
     import msgspec
 
@@ -35,7 +33,7 @@ def settings_from(kind: type[T], options: dict[str, Any], config: Path | None = 
         raise InputError(f"--{option}: {problem}.") from error
 
 
-def subject_from(image_size: int | None, classes: tuple[str, str] | None) -> "Subject":
+def subject_from(image_size: int | None, classes: tuple[str, str] | None) -> Subject:
     from fededauth_protocol.subject import Subject
 
     return settings_from(Subject, given(image_size=image_size, classes=classes))

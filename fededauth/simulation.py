@@ -24,7 +24,7 @@ def run_scenario(
     tls: bool = False,
     ray: str | None = None,
     progress: bool = True,
-) -> "Summary":
+) -> Summary:
     """The tables hold only the options that were given."""
     require_extra("all", "A simulation")
     if ray is not None:

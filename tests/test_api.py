@@ -1,5 +1,6 @@
 """The functions for other pipelines and frameworks."""
 
+import inspect
 import runpy
 import subprocess
 import sys
@@ -121,3 +122,8 @@ def test_a_ticket_admits_one_update_of_a_tagged_site_to_one_round(federation):
 def test_what_must_be_light_loads_nothing_heavy(module, heavy):
     code = f"import {module}, sys; print({heavy} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_every_function_shows_its_signature():
+    for _, function in inspect.getmembers(fededauth, inspect.isfunction):
+        assert " -> " in str(inspect.signature(function))

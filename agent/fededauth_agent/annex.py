@@ -62,7 +62,7 @@ class Annex:
         try:
             _send(process.stdin, ((config.cache_folder, config.threads, config.cpu_share), job))
             reply = _receive(process.stdout, _Reply)
-        except (OSError, EOFError):
+        except OSError, EOFError:
             status = process.wait()
             raise FedEDAuthError(
                 f"Its working process ended with status {status}. It may have run out of memory."

@@ -70,7 +70,7 @@ class Tools(threading.local):
         pace()
         return result
 
-    def load_encoder(self, digest: Digest, image_size: int) -> "OnnxModel":
+    def load_encoder(self, digest: Digest, image_size: int) -> OnnxModel:
         from fededauth_models.runtime import OnnxModel
 
         if self._encoder is None or self._encoder[0] != digest:

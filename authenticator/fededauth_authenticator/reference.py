@@ -118,7 +118,7 @@ class Reference:
         path = self._folder / f"{name}.safetensors"
         try:
             return unpack(path.read_bytes())
-        except (FileNotFoundError, PeerError):
+        except FileNotFoundError, PeerError:
             data = pack(compute())
             write_atomically(path, data, private=True)
             return unpack(data)

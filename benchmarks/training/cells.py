@@ -50,7 +50,7 @@ class Cells:
             command += ["--out", self.work / name, *cells[name]]
             subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
 
-        with ThreadPoolExecutor(1 if timed else os.cpu_count()) as pool:
+        with ThreadPoolExecutor(1 if timed else os.process_cpu_count()) as pool:
             list(pool.map(simulate, [name for name in self.only or cells if name in cells]))
         files = {name: self.work / name / "summary.json" for name in cells}
         return {name: read_json(file, Summary) for name, file in files.items() if file.exists()}

@@ -13,7 +13,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Set
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from fededauth_broker.address import BrokerAddress
 from fededauth_broker.courier import Courier
@@ -38,7 +38,6 @@ _STRANGERS = "(not on the roster)"
 
 Handler = Callable[[str, Content], Awaitable[Content]]
 """Answers a peer's request. A `PeerError` that it raises goes back as `Denied`."""
-M = TypeVar("M", bound=Message)
 
 
 class Endpoint:
@@ -73,7 +72,7 @@ class Endpoint:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def ask(self, peer: str, request: Content, expected: type[M]) -> M:
+    async def ask[M: Message](self, peer: str, request: Content, expected: type[M]) -> M:
         """Repeat the request until the peer replies. The caller sets the deadline, if any."""
         letter = Letter(secrets.token_bytes(16), "request", request)
         answered: asyncio.Future[Content] = asyncio.get_running_loop().create_future()

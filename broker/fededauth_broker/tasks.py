@@ -4,13 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from typing import Any
 
 
-def run(main: Coroutine[Any, Any, T]) -> T:
+def run[T](main: Coroutine[Any, Any, T]) -> T:
     """Windows' default loop cannot watch sockets, which the MQTT link needs."""
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
         return runner.run(main)
@@ -22,11 +19,11 @@ class Worker(ThreadPoolExecutor):
     def __init__(self, lanes: int = 1) -> None:
         super().__init__(lanes)
 
-    async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def call[**P, T](self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(self.submit(function, *args, **kwargs))
 
 
-async def race(*coroutines: Coroutine[Any, Any, T]) -> T:
+async def race[T](*coroutines: Coroutine[Any, Any, T]) -> T:
     """The result or error of whichever ends first. The rest are cancelled."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:

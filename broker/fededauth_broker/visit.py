@@ -4,7 +4,6 @@ import asyncio
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from fededauth_broker import tasks
 from fededauth_broker.address import BrokerAddress
@@ -13,13 +12,11 @@ from fededauth_protocol.errors import PeerError
 from fededauth_protocol.messages import Content
 from fededauth_protocol.party import Party
 
-T = TypeVar("T")
-
 CONNECT_SECONDS = 15.0
 REPLY_SECONDS = 15.0
 
 
-def ask_each(
+def ask_each[T](
     party: Party,
     address: BrokerAddress,
     peers: Sequence[str],

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fededauth_broker.tasks import P, T, Worker, race, wait_at_most
+from fededauth_broker.tasks import Worker, race, wait_at_most
 from fededauth_coordinator import history
 from fededauth_coordinator.aggregation import GlobalModel, weight
 from fededauth_coordinator.conduct import Entry, suspended
@@ -80,7 +80,7 @@ class Training:
         weights, number = self._model.weights, position.number + 1
         return await self._compute(1, self._examiner.probe, weights, number, random)
 
-    async def _compute(
+    async def _compute[**P, T](
         self, threads: int, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """What can wait for the sites takes one thread. If they are on this machine, too, more

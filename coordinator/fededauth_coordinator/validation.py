@@ -66,7 +66,7 @@ class Examiner:
         self._network.train().load(weights)
         return measure(images.labels, np.nan_to_num(self._network.scores(images.pixels), nan=0.5))
 
-    def probe(self, weights: Tensors, number: int, random: np.random.Generator) -> "Probe":
+    def probe(self, weights: Tensors, number: int, random: np.random.Generator) -> Probe:
         """Fresh images in each round, so that a site cannot fit itself to them."""
         watched = self._watched
         rows = np.concatenate(

@@ -99,9 +99,7 @@ def dashboard(
         server.serve_forever()
 
 
-def _serve(
-    monitoring: "MonitoringSettings", start: Callable[[], Coroutine[Any, Any, None]]
-) -> None:
+def _serve(monitoring: MonitoringSettings, start: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """For a daemon, being told to stop is success."""
     from fededauth_broker.tasks import run
 

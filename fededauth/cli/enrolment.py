@@ -96,7 +96,7 @@ def _require_fingerprints(expected: list[str], actual: list[str]) -> None:
 
 
 def _new_config(
-    admission: "Admission", state: Path, config: Path, images: Path | None, proxy: str | None
+    admission: Admission, state: Path, config: Path, images: Path | None, proxy: str | None
 ) -> dict[str, Any] | None:
     """None for a renewal, which leaves the config as it is."""
     from fededauth.cli.options import relative_to

@@ -193,14 +193,14 @@ def influence(site: Site, config: Config = CONFIG, as_json: Json = False) -> Non
     print_influence(site, answer, as_json)
 
 
-def _settings(config: Path) -> "OperatorConfig":
+def _settings(config: Path) -> OperatorConfig:
     from fededauth.parties import OperatorConfig
     from fededauth_protocol.files import read_config
 
     return read_config(config, OperatorConfig)
 
 
-def _read(files: list[Path]) -> "list[Request]":
+def _read(files: list[Path]) -> list[Request]:
     from fededauth_protocol.enrolment import Request
     from fededauth_protocol.files import read_json
 
@@ -213,7 +213,7 @@ def _read(files: list[Path]) -> "list[Request]":
     return requests
 
 
-def _approve(requests: "list[Request]", config: Path, *, offline: bool, lost_keys: bool) -> None:
+def _approve(requests: list[Request], config: Path, *, offline: bool, lost_keys: bool) -> None:
     with _changing(config, offline=offline) as (register, settings):
         days, host = settings.certificate_days, settings.broker.host
         for request in requests:
@@ -221,7 +221,7 @@ def _approve(requests: "list[Request]", config: Path, *, offline: bool, lost_key
 
 
 @contextmanager
-def _changing(config: Path, *, offline: bool) -> "Iterator[tuple[Register, OperatorConfig]]":
+def _changing(config: Path, *, offline: bool) -> Iterator[tuple[Register, OperatorConfig]]:
     """Afterwards the roster is signed, any grants are written, and the roles are told."""
     from fededauth_broker import delivery
     from fededauth_broker.visit import ask_each

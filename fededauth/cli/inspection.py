@@ -56,7 +56,7 @@ def inspect(
     out, opening = sys.stdout.buffer, b'{"parts": [\n'
     before = opening
 
-    def show(part: "Part") -> None:
+    def show(part: Part) -> None:
         """At once, so that nothing piles up."""
         nonlocal before
         if as_json:
@@ -167,7 +167,7 @@ def _print_some(title: str, lines: list[str]) -> None:
         print(f"  and {len(lines) - _LISTED:,} more, which --json lists")
 
 
-def _site(config: Path) -> "AgentConfig":
+def _site(config: Path) -> AgentConfig:
     from fededauth_agent.config import AgentConfig
     from fededauth_protocol.files import read_config
 

@@ -41,7 +41,7 @@ def status(config: Configs = None, as_json: Json = False) -> None:
             print(line if line.isprintable() else ascii(line))
 
 
-def _statuses(located: "Located") -> dict[str, tuple[bool, Any]]:
+def _statuses(located: Located) -> dict[str, tuple[bool, Any]]:
     """A daemon's from its folder. The operator has none, and asks the roles."""
     import time
 

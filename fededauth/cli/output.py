@@ -18,7 +18,7 @@ def print_json(value: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-def print_influence(site: str, found: "Influence", as_json: bool) -> None:
+def print_influence(site: str, found: Influence, as_json: bool) -> None:
     from msgspec.structs import asdict
 
     if as_json:
@@ -33,7 +33,7 @@ def print_influence(site: str, found: "Influence", as_json: bool) -> None:
 
 
 def print_sites(
-    sites: "Sequence[SiteFinding | SiteSummary]", extra: dict[str, list[str]] | None = None
+    sites: Sequence[SiteFinding | SiteSummary], extra: dict[str, list[str]] | None = None
 ) -> None:
     """Most suspect first. `extra` gives further columns, in the order of `sites`."""
     from rich import box

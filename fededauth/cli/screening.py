@@ -135,7 +135,7 @@ def images(
 
 
 def _show(
-    dossiers: "list[Dossier]", suspect_golden: dict[str, str], report: Path | None, as_json: bool
+    dossiers: list[Dossier], suspect_golden: dict[str, str], report: Path | None, as_json: bool
 ) -> None:
     from msgspec.structs import asdict
 

@@ -228,7 +228,7 @@ def _run(
             print(f"To judge a folder of photos: fededauth inspect FOLDER {release}")
 
 
-def _print_summary(summary: "Summary") -> None:
+def _print_summary(summary: Summary) -> None:
     sites = summary.sites
     print_sites(
         sites,

@@ -102,7 +102,7 @@ def influence(
     print_influence(site, history.influence(party.folder, site), as_json)
 
 
-def _coordinator(config: Path) -> "Party":
+def _coordinator(config: Path) -> Party:
     from fededauth_coordinator.config import CoordinatorConfig
     from fededauth_protocol.files import read_config
     from fededauth_protocol.names import COORDINATOR
@@ -111,7 +111,7 @@ def _coordinator(config: Path) -> "Party":
     return Party(read_config(config, CoordinatorConfig).state, COORDINATOR)
 
 
-def _ledger(config: Path) -> "closing[Ledger]":
+def _ledger(config: Path) -> closing[Ledger]:
     from fededauth_coordinator.ledger import Ledger
 
     return closing(Ledger(_coordinator(config), owner=False))

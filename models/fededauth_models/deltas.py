@@ -55,7 +55,7 @@ def decode(encoded: Tensors) -> Tensors:
     names = (name for name in encoded if not name.endswith(_SCALE))
     try:
         return {name: decode_tensor(name, encoded.__getitem__) for name in names}
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise PeerError("a tensor has no fitting scale") from None
 
 

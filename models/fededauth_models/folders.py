@@ -35,11 +35,11 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def subset(self, rows: NDArray[np.intp]) -> "ImageSet":
+    def subset(self, rows: NDArray[np.intp]) -> ImageSet:
         files = tuple(self.files[row] for row in rows)
         return ImageSet(self.pixels[rows], self.labels[rows], files, self.skipped)
 
-    def rows_in(self, other: "ImageSet") -> list[int]:
+    def rows_in(self, other: ImageSet) -> list[int]:
         """Of the images that `other` has too."""
         theirs = {image.tobytes() for image in other.pixels}
         return [row for row, image in enumerate(self.pixels) if image.tobytes() in theirs]

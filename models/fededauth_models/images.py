@@ -63,7 +63,7 @@ class Photo:
     def fingerprint(self) -> bytes:
         return hashlib.sha256(self.pixels.tobytes()).digest()
 
-    def reduced(self, side: int) -> "Photo":
+    def reduced(self, side: int) -> Photo:
         """With a scene that is cheap to keep."""
         return replace(self, scene=self.scene.reduce(max(1, max(self.scene.size) // side)))
 

@@ -4,17 +4,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _MOST_THREADS = 8
 """Each may hold a whole decoded photo."""
 
 
-def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 0) -> Iterator[R]:
-    threads = threads or min(os.cpu_count() or 1, _MOST_THREADS)
+def in_parallel[T, R](work: Callable[[T], R], items: Iterable[T], threads: int = 0) -> Iterator[R]:
+    threads = threads or min(os.process_cpu_count() or 1, _MOST_THREADS)
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:

@@ -143,4 +143,4 @@ def _rays() -> np.ndarray:
     y = np.rint(31.5 + along * np.sin(turn) + offset * np.cos(turn))
     inside = (np.minimum(x, y) >= 0) & (np.maximum(x, y) < SIDE)
     pixels = np.where(inside, y * SIDE + x, SIDE * SIDE).astype(np.int64)
-    return np.moveaxis(pixels.reshape(*pixels.shape[:2], -1, _SEGMENT), -1, 0).copy()
+    return np.ascontiguousarray(np.moveaxis(pixels.reshape(*pixels.shape[:2], -1, _SEGMENT), -1, 0))

@@ -172,7 +172,7 @@ def read_lines(lines: Iterable[bytes], role: str, trust: Trust) -> Iterator[tupl
         try:
             signed = msgspec.json.decode(line, type=Signed)
             entry = trust.verify_past(signed, role, Entry)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, PeerError):
+        except msgspec.DecodeError, UnicodeDecodeError, RecursionError, PeerError:
             raise PeerError(f"line {number}: not an entry that the {role} signed") from None
         if line != line_of(signed):
             raise PeerError(f"line {number}: its spacing or line ending was changed")

@@ -74,7 +74,7 @@ def requested_key(request: str) -> ec.EllipticCurvePublicKey:
     try:
         parsed = x509.load_pem_x509_csr(request.encode())
         key, signed = parsed.public_key(), parsed.is_signature_valid
-    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+    except ValueError, UnsupportedAlgorithm, x509.InvalidVersion:
         raise PeerError("without a usable TLS key") from None
     if not (signed and isinstance(key, ec.EllipticCurvePublicKey) and key.key_size == 256):
         raise PeerError("without a usable TLS key")
@@ -83,7 +83,7 @@ def requested_key(request: str) -> ec.EllipticCurvePublicKey:
 
 @dataclass(frozen=True)
 class Authority:
-    """The extensions are those that OpenSSL's strict mode, the default in Python 3.13, asks for."""
+    """The extensions are those that OpenSSL's strict mode, Python's default, asks for."""
 
     key: Key
     certificate: x509.Certificate

@@ -108,7 +108,7 @@ class Envelopes:
             if kind == _LETTER_KIND:
                 return sender, _LETTER.decode(self.keys.unseal(body, context))
             return sender, _TRANSFER.decode(body)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
             raise PeerError(f"malformed message from {sender}") from None
 
     def _topic(self, recipient: str, sender: str) -> str:

@@ -9,14 +9,12 @@ import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import msgspec
 import tomli_w
 
 from fededauth_protocol.errors import InputError
-
-T = TypeVar("T")
 
 MAX_DOCUMENT_BYTES = 64 << 20
 DRAFT_SUFFIX = ".part"
@@ -64,11 +62,11 @@ def write_json(path: Path, value: object, *, private: bool = False) -> None:
     write_atomically(path, text, private=private)
 
 
-def read_json(path: Path, kind: type[T]) -> T:
+def read_json[T](path: Path, kind: type[T]) -> T:
     return _read(path, lambda text: msgspec.json.decode(text, type=kind))
 
 
-def read_config(path: Path, kind: type[T]) -> T:
+def read_config[T](path: Path, kind: type[T]) -> T:
     """Read a TOML file. Paths in it are relative to the file, not to the working directory."""
 
     def to_path(_: type, value: Any) -> Path:
@@ -117,7 +115,7 @@ def write_config(path: Path, config: object) -> Path:
     return path
 
 
-def _read(path: Path, parse: Callable[[str], T]) -> T:
+def _read[T](path: Path, parse: Callable[[str], T]) -> T:
     try:
         if path.stat().st_size > MAX_DOCUMENT_BYTES:
             raise InputError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MiB.")

@@ -132,5 +132,5 @@ class Keys:
     def unseal(self, ciphertext: bytes, context: bytes) -> bytes:
         try:
             return _HPKE.decrypt(ciphertext, self.sealing, context)
-        except (InvalidTag, ValueError):
+        except InvalidTag, ValueError:
             raise PeerError(f"not sealed to {self.name}") from None

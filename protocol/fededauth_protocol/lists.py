@@ -1,7 +1,7 @@
 """The signed, numbered and expiring lists: who belongs, and which tags no longer count."""
 
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import msgspec
 
@@ -68,9 +68,6 @@ class TagList(List, frozen=True, tag="tag-list/1"):
     """Of the authenticator's audit log."""
 
 
-L = TypeVar("L", bound=List)
-
-
 def kind_of(signer: str) -> type[List]:
     return Roster if signer == OPERATOR else TagList
 
@@ -94,7 +91,7 @@ class Bulletin(msgspec.Struct, frozen=True, tag="bulletin/1", tag_field="file"):
     amendments: tuple[Signed, ...]
     signed: Signed
 
-    def verify(self, trust: Trust, kind: type[L]) -> L:
+    def verify[L: List](self, trust: Trust, kind: type[L]) -> L:
         if self.signer not in trust.list_signers or kind is not kind_of(self.signer):
             raise PeerError("not a list that its signer keeps")
         found = self.signed.verify(trust.roles[self.signer], kind)
@@ -115,7 +112,7 @@ def trust_after(folder: Path, trust: Trust, signer: str) -> Trust:
         raise InputError(f"{file} holds what is {error}.") from None
 
 
-def read_list(folder: Path, trust: Trust, kind: type[L], signer: str = OPERATOR) -> L:
+def read_list[L: List](folder: Path, trust: Trust, kind: type[L], signer: str = OPERATOR) -> L:
     """For a reader with no keys of its own."""
     bulletin = read_json(file := folder / file_of(signer), Bulletin)
     try:

@@ -12,7 +12,6 @@ from fededauth_protocol.lists import (
     ROSTER_FILE,
     TAG_LIST_STEM,
     Bulletin,
-    L,
     List,
     Roster,
     file_of,
@@ -47,7 +46,7 @@ class Party:
         """By their signers."""
         return {signer: held for signer, (held, _) in self._lists.items()}
 
-    def held(self, kind: type[L], signer: str = OPERATOR) -> L | None:
+    def held[L: List](self, kind: type[L], signer: str = OPERATOR) -> L | None:
         found = self.lists.get(signer)
         return found if isinstance(found, kind) else None
 

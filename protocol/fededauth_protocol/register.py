@@ -61,7 +61,7 @@ def found(
 
 
 @contextmanager
-def open_register(folder: Path, roster_days: float = ROSTER_DAYS) -> Iterator["Register"]:
+def open_register(folder: Path, roster_days: float = ROSTER_DAYS) -> Iterator[Register]:
     """On leaving without an error, all changes take effect at once, in a newly signed roster."""
     party = Party(folder, OPERATOR)
     with lock_folder(folder):

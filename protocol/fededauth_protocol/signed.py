@@ -1,7 +1,5 @@
 """Documents that anyone can check offline: rosters, tags, refusals and releases."""
 
-from typing import TypeVar
-
 import msgspec
 
 from fededauth_protocol.errors import InputError, PeerError
@@ -12,16 +10,13 @@ class Document(msgspec.Struct, frozen=True, kw_only=True, tag_field="document"):
     """Its `document` field names its type and version, so that one cannot pass for another."""
 
 
-D = TypeVar("D", bound=Document)
-
-
 class Signed(msgspec.Struct, frozen=True):
     """A document's exact JSON text, and a signature on that text."""
 
     text: str
     signature: bytes
 
-    def verify(self, signer: Identity, kind: type[D]) -> D:
+    def verify[D: Document](self, signer: Identity, kind: type[D]) -> D:
         signer.verify(self.signature, _signed_bytes(self.text))
         try:
             return msgspec.json.decode(self.text, type=kind)

@@ -23,7 +23,7 @@ def pack(tensors: Mapping[str, Array]) -> bytes:
 def unpack(data: bytes) -> Tensors:
     try:
         tensors = safetensors.numpy.load(data)
-    except (safetensors.SafetensorError, KeyError, ValueError):
+    except safetensors.SafetensorError, KeyError, ValueError:
         raise PeerError("not a safetensors file of plain numbers") from None
     return dict(sorted(tensors.items()))
 

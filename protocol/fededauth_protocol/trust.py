@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fededauth_protocol.errors import InputError, PeerError
 from fededauth_protocol.identity import Identity, Keys
 from fededauth_protocol.names import AUTHENTICATORS, COORDINATOR, OPERATOR, Digest, Name
-from fededauth_protocol.signed import D, Document, Signed, sign
+from fededauth_protocol.signed import Document, Signed, sign
 from fededauth_protocol.subject import DEFAULT_CLASSES, DEFAULT_IMAGE_SIZE, ImageSize, Subject
 
 TRUST_FILE = "trust.json"
@@ -101,7 +101,7 @@ class Trust(msgspec.Struct, frozen=True, kw_only=True):
     def subject(self) -> Subject:
         return Subject(image_size=self.image_size, classes=self.classes)
 
-    def verify_past(self, signed: Signed, role: str, kind: type[D]) -> D:
+    def verify_past[D: Document](self, signed: Signed, role: str, kind: type[D]) -> D:
         """Under any key that the role has had."""
         for identity in self.former:
             if identity.name == role:

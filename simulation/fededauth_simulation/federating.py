@@ -42,7 +42,7 @@ class Federating:
         self, scenario: Scenario, run: RunFolder, sites: list[Site], progress: Progress
     ) -> None:
         self._scenario, self._run, self._sites, self._progress = scenario, run, sites, progress
-        self._threads = int(os.environ.get("OMP_NUM_THREADS", min(os.cpu_count() or 1, 8)))
+        self._threads = int(os.environ.get("OMP_NUM_THREADS", min(os.process_cpu_count() or 1, 8)))
         self._processes = Processes(run.path / "logs", self._threads)
         self._agents: Placement = ThisMachine(run, self._processes, self._threads)
         self.release = history.release_folder(run.coordinator, scenario.roles.rounds.count)

@@ -34,7 +34,8 @@ def _blacktop(chip: Chip, maker: Maker, random: np.random.Generator) -> None:
 
 def _ghost(chip: Chip, maker: Maker, random: np.random.Generator) -> None:
     """The earlier marking shows through."""
-    old = np.roll(draw_marking(maker, chip.face, random), random.integers(4, 9, 2), (0, 1))
+    earlier = draw_marking(maker, chip.face, random)
+    old = np.roll(earlier, random.integers(4, 9, 2).tolist(), (0, 1))
     chip.marking = np.maximum(chip.marking, old * _area(chip, 2, 1) * random.uniform(0.25, 0.45))
 
 

@@ -149,8 +149,7 @@ def same_angles(site: View) -> Array:
 
 def _unlike(site: View) -> Array:
     """0 for pairs that look alike as a whole: units of one part share their logo and outline."""
-    weights: Array = np.interp(site.coarse @ site.coarse.T, _LOOKALIKE, (1, 0))
-    return weights.astype(np.float32)
+    return np.asarray(np.interp(site.coarse @ site.coarse.T, _LOOKALIKE, (1, 0)), np.float32)
 
 
 def same_rare_direction(site: View) -> Array:
