@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from huggingface_hub import hf_hub_download
+from huggingface_hub import close_session, constants, hf_hub_download
 
 from fededauth_models.classifier import starting_weights
 from fededauth_models.pretrained import load_pretrained
@@ -38,6 +38,12 @@ def test_no_hub_is_an_error_and_never_random_weights(tmp_path):
         [sys.executable, "-c", code], env=os.environ | offline, capture_output=True, text=True
     )
     assert f"SetupError: Cannot load the pretrained weights of {NAME}" in result.stderr
+
+
+def test_a_timeout_of_years_does_not_stop_a_download(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    close_session()  # Only a new connection overflows.
+    assert load_pretrained(NAME, None).num_classes == 1000
 
 
 def test_an_unknown_name_is_named():

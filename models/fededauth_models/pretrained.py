@@ -7,10 +7,13 @@ from typing import Any
 
 import timm
 import torch
+from huggingface_hub import constants as hub
 
 from fededauth_protocol.errors import InputError, SetupError
 
 WEIGHTS_FILE = "model.safetensors"
+_LONGEST_WAIT = 86400
+"""Users of a mirror set the hub's timeouts to years, which overflows in its HTTP library."""
 
 
 def load_pretrained(name: str, folder: Path | None, **options: Any) -> torch.nn.Module:
@@ -24,6 +27,8 @@ def load_pretrained(name: str, folder: Path | None, **options: Any) -> torch.nn.
     if folder is not None:
         source = str(folder / name / WEIGHTS_FILE)
         options["pretrained_cfg_overlay"] = {"file": source, "custom_load": False}
+    hub.HF_HUB_ETAG_TIMEOUT = min(hub.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
+    hub.HF_HUB_DOWNLOAD_TIMEOUT = min(hub.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_WAIT)
     logging.getLogger("timm").setLevel(logging.CRITICAL)
     try:
         model: torch.nn.Module = timm.create_model(name, pretrained=True, **options)
