@@ -19,6 +19,8 @@ async def serve():
     await asyncio.sleep(30)
 
 signal.signal(signal.SIGINT, signal.SIG_IGN)
+if sys.argv[1] == "SIGTERM":
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 stop_as_on_ctrl_c()
 try:
     run(serve())
