@@ -14,7 +14,7 @@ from flower_gate import TaggedFedAvg, with_ticket
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
-folder = Path(sys.argv[1])
+folder, requests = Path(sys.argv[1]), []
 TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
 
 
@@ -27,9 +27,14 @@ def train(request, step):
     return Message(RecordDict(records), reply_to=request)
 
 
-def send_and_receive(messages, timeout):
-    if not (requests := list(messages)):
-        return []
+def push_messages(messages):
+    requests[:] = messages
+    for number, request in enumerate(requests):
+        request.metadata._message_id = str(number)
+    return [request.metadata.message_id for request in requests]
+
+
+def pull_messages(_):
     honest = with_ticket(train(requests[0], 1), requests[0], folder / "lab-a")
     bare, thief, forger = (train(request, 1000) for request in requests[1:])
     thief.content["fededauth"] = honest.content["fededauth"]
@@ -37,7 +42,9 @@ def send_and_receive(messages, timeout):
     return [bare, thief, forger, honest]
 
 
-grid = SimpleNamespace(get_node_ids=lambda: [2, 3, 4, 5], send_and_receive=send_and_receive)
+grid = SimpleNamespace(
+    get_node_ids=lambda: [2, 3, 4, 5], push_messages=push_messages, pull_messages=pull_messages
+)
 strategy = TaggedFedAvg(folder / "authenticator", fraction_evaluate=0)
 result = strategy.start(grid, ArrayRecord([np.zeros(2)]), num_rounds=2)
 print(json.dumps(result.arrays.to_numpy_ndarrays()[0].tolist()))

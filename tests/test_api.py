@@ -40,7 +40,7 @@ def test_screen(corpus, screen, sites):
     ]
 
 
-def test_the_example_screens_another_pipelines_embeddings(corpus, sites, capsys):
+def test_the_example_screens_another_pipelines_embeddings(corpus, sites, pretrained, capsys):
     runpy.run_path(ROOT / "examples/screen_embeddings.py")["main"](corpus / "golden", *sites)
     assert capsys.readouterr().out.startswith("honest: verified\npoisoned: rejected\n")
 

@@ -98,7 +98,8 @@ def test_the_base_install_is_light_and_its_tag_admits_it_to_flower(
     assert 'pip install ".[train]"' in log
 
     # Flower pins older libraries than we develop with, so it goes into this environment.
-    run(program[0].with_name("pip"), "install", "--no-compile", "flwr~=1.42")
+    run(program[0].with_name("pip"), "install", "--no-compile", "flwr~=1.47")
+    run(program[0].with_name("pip"), "check")
     script = (ROOT / "tests/flower_round.py", federation.folder)
     environment = os.environ | {"PYTHONPATH": str(ROOT / "examples"), "FLWR_TELEMETRY_ENABLED": "0"}
     assert json.loads(run(program[0].with_name("python"), *script, env=environment)) == [2, 2]
