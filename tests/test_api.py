@@ -41,6 +41,7 @@ def test_screen(corpus, screen, sites):
 
 
 def test_the_example_screens_another_pipelines_embeddings(corpus, sites, pretrained, capsys):
+    """The example calls timm itself, so `pretrained` must have capped the hub's timeouts."""
     runpy.run_path(ROOT / "examples/screen_embeddings.py")["main"](corpus / "golden", *sites)
     assert capsys.readouterr().out.startswith("honest: verified\npoisoned: rejected\n")
 

@@ -171,8 +171,8 @@ def _crowd(image: Array, random: Generator) -> Array:
             pen.circle(start.tolist(), random.uniform(4, 14), "black", shine, 4)
     for _ in range(random.integers(2, 14)):
         sides = np.exp(random.uniform(np.log(8), np.log(100), 2)).astype(int)
-        left, top = place = random.integers(-10, 170, 2).tolist()
-        canvas.paste(_picture(image).resize(sides.tolist()), (left, top))
+        place = random.integers(-10, 170, 2)
+        canvas.paste(_picture(image).resize(sides.tolist()), (int(place[0]), int(place[1])))
         if random.random() < 0.5:
             pen.rectangle([*place, *(place + sides)], None, (int(metal),) * 3, 3)
     if random.random() < 0.2:
